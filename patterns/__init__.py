@@ -1,0 +1,1 @@
+"""The built-in patterns, one per file. They are discovered, never imported by name."""

@@ -1,0 +1,16 @@
+import os
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+
+
+def pytest_collection_modifyitems(items):
+    needing_cuda = [item for item in items if item.get_closest_marker("cuda")]
+    if needing_cuda:
+        import torch
+
+        if not torch.cuda.is_available():
+            for item in needing_cuda:
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -1,0 +1,1 @@
+"""Profiling a live loop: the schedule, step detection and recording."""

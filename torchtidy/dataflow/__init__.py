@@ -1,0 +1,1 @@
+"""One op graph for recordings and FX graphs, and the matchers that patterns and passes share."""

@@ -1,0 +1,19 @@
+"""A fix made runnable, so that it can be timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+class CannotReplay(Exception):
+    """The fix cannot be replayed here. The message says why, and the saving falls back to a model or a bound."""
+
+
+@dataclass(kw_only=True)
+class Trial:
+    """Two callables over tensors of their own, never the user's. Each must bear being called many times."""
+
+    before: Callable[[], object]
+    after: Callable[[], object]
+    device: str
+    basis: str  # what is compared, such as "AdamW over 51 parameters of the recorded shapes"
+    per_step: float = 1.0  # how many times a step does what one call does

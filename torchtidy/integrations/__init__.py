@@ -1,0 +1,1 @@
+"""Adapters for training frameworks and for profilers that the user already has."""

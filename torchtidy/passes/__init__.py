@@ -1,0 +1,1 @@
+"""FX passes, one per file, and the engine and compile backend that run them."""

@@ -1,0 +1,1 @@
+"""The report, its stored form and its renderers."""

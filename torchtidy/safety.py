@@ -1,0 +1,6 @@
+"""What a fix does to the user's numbers."""
+
+from typing import Literal
+
+# "close" is within torch.testing.assert_close's defaults wherever eager is finite, and None gradients stay None.
+Safety = Literal["exact", "close", "changes-training"]

@@ -1,0 +1,1 @@
+"""Timers and memory meters for each kind of device."""

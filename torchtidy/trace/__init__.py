@@ -1,0 +1,1 @@
+"""Kineto JSON to an event tree with steps, Python frames and device work."""
