@@ -1,1 +1,101 @@
-"""The command line."""
+"""The `torchtidy` command.
+
+Each command is a module here with `DESCRIPTION`, `EXAMPLES`, `add_arguments(parser)` and `main(args) -> int`.
+It imports what is slow to load inside `main`, so that help answers at once.
+"""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from textwrap import indent
+from typing import NoReturn
+
+from torchtidy import __version__
+from torchtidy.errors import TorchtidyError, unknown_name
+
+_COMMANDS = {
+    "run": "profile a training script, unchanged",
+    "analyze": "report on saved traces",
+    "explain": "show the manual of a pattern, or list them all",
+    "bench": "benchmark the FX passes",
+    "diff": "compare the reports from before and after a change",
+}
+_DESCRIPTION = "Find what makes a PyTorch step slow, and what fixing it saves."
+_EXAMPLES = """\
+torchtidy run -o report.html train.py --epochs 1
+torchtidy analyze trace.json.gz
+torchtidy explain split-cat
+torchtidy bench split-cat --device cuda
+torchtidy diff before.json after.json
+"""
+_EXIT_CODES = "exit codes: 0 done, 1 a gate tripped, 2 bad usage or input"
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TorchtidyError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    _never_fail_to_encode()
+    try:
+        return _dispatch(arguments)
+    except TorchtidyError as error:
+        from torchtidy.report.wording import one_line
+
+        print(f"torchtidy: error: {one_line(str(error))}", file=sys.stderr)
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout on exit, which would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0].startswith("-"):
+        parser = _main_parser()
+        parser.parse_args(arguments)
+        parser.print_help(sys.stderr)
+        return _BAD_INPUT
+    name, *rest = arguments
+    if name not in _COMMANDS:
+        raise unknown_name("command", name, _COMMANDS)
+    command = import_module(f"torchtidy.cli.{name}")
+    parser = _parser(f"torchtidy {name}", command.DESCRIPTION, command.EXAMPLES)
+    command.add_arguments(parser)
+    exit_code: int = command.main(parser.parse_args(rest))
+    return exit_code
+
+
+def _parser(prog: str, description: str, examples: str) -> _Parser:
+    return _Parser(
+        prog=prog,
+        description=description,
+        epilog=f"examples:\n{indent(examples.strip(), '  ')}\n\n{_EXIT_CODES}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
+def _main_parser() -> _Parser:
+    parser = _parser("torchtidy", _DESCRIPTION, _EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"torchtidy {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+def _never_fail_to_encode() -> None:
+    """A report holds text from anywhere, and the console's encoding may be narrow."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,0 +1,66 @@
+"""The options of the commands that make a report."""
+
+import argparse
+import math
+
+
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    """Adds what `Delivery` reads, and `select`, `ignore` and `threshold` for the analysis."""
+    output = parser.add_argument_group("output")
+    output.add_argument(
+        "-o",
+        "--output",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="also write the report to FILE: .html, .md, .json or .sarif (can be repeated)",
+    )
+    output.add_argument(
+        "--export-trace", metavar="FILE", help="write a Perfetto trace with the findings marked"
+    )
+    output.add_argument(
+        "--redact", action="store_true", help="leave out source text and absolute paths, for sharing"
+    )
+
+    choice = parser.add_argument_group("what to report")
+    for flag, verb in (("--select", "check only"), ("--ignore", "leave out")):
+        choice.add_argument(
+            flag,
+            action="extend",
+            type=_slugs,
+            metavar="SLUGS",
+            help=f"{verb} these patterns, comma-separated",
+        )
+    choice.add_argument(
+        "--threshold", type=_share, metavar="PERCENT", help="findings that save less are minor (default: 2%%)"
+    )
+
+    gate = parser.add_argument_group("gates for CI")
+    gate.add_argument(
+        "--fail-above",
+        type=_share,
+        metavar="PERCENT",
+        help="exit with 1 if a finding saves more than this share of a step, such as 5%%",
+    )
+    gate.add_argument(
+        "--baseline", metavar="REPORT", help="fail only on findings that this .json report lacks"
+    )
+
+
+def _slugs(text: str) -> list[str]:
+    slugs = text.replace(",", " ").split()
+    if not slugs:
+        raise argparse.ArgumentTypeError("name at least one pattern")
+    return slugs
+
+
+def _share(text: str) -> float:
+    """`5%`, `5` and `0.05` all mean a twentieth."""
+    try:
+        number = float(text.strip().removesuffix("%"))
+    except ValueError:
+        number = math.nan
+    share = number / 100 if "%" in text or number >= 1 else number
+    if not 0 <= share <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share of a step, such as 5%")
+    return share

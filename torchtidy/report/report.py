@@ -1,0 +1,111 @@
+"""The report that users hold."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from torchtidy.analysis.finding import Finding, Skipped
+from torchtidy.analysis.summary import Summary
+from torchtidy.errors import TorchtidyError
+from torchtidy.files import check_writable, write_atomically
+from torchtidy.report import stored, terminal
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from torchtidy.report.perfetto import MarkedTrace
+
+# Each is a module here with `render(summary) -> str`, imported when first needed.
+_RENDERERS = {".html": "html", ".md": "markdown", ".json": "stored", ".sarif": "sarif"}
+_COLUMNS = (
+    *("pattern", "file", "line", "saving_s", "speedup", "estimate", "evidence", "safety", "count", "cost_s"),
+    *("fix_pass", "pass_saving_s", "function", "module", "message", "fix"),
+)
+
+
+def check_output(path: str | os.PathLike[str]) -> None:
+    """Raise unless `Report.save(path)` would work, so that a run need not be wasted to find out."""
+    if Path(path).suffix.lower() not in _RENDERERS:
+        raise TorchtidyError(f"cannot tell the format of {path}: end it in {', '.join(_RENDERERS)}")
+    check_writable(path)
+
+
+class Report:
+    """What torchtidy found in a run. Times are seconds per step, or per trace where it has no steps."""
+
+    def __init__(self, summary: Summary, *, marked_trace: MarkedTrace | None = None) -> None:
+        self._summary = summary
+        self._marked_trace = marked_trace
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Read a report that this or an earlier release saved as `.json`."""
+        return cls(stored.load(path))
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is worth fixing, largest saving first."""
+        return self._summary.findings
+
+    @property
+    def minor(self) -> list[Finding]:
+        """True matches that save less than the threshold."""
+        return self._summary.minor
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The patterns that could not be checked, each with how to record so that it can."""
+        return self._summary.skipped
+
+    @property
+    def warnings(self) -> list[str]:
+        return self._summary.warnings
+
+    @property
+    def step_time_s(self) -> float:
+        return self._summary.step_time_s
+
+    @property
+    def total_saving_s(self) -> float:
+        """What fixing all the findings saves, with shared work counted once."""
+        return self._summary.total_saving_s
+
+    @property
+    def steps(self) -> int:
+        return self._summary.steps
+
+    @property
+    def kernels(self) -> int:
+        return self._summary.kernels
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `save("report.json")` writes."""
+        return stored.to_dict(self._summary)
+
+    def to_dataframe(self, *, minor: bool = False) -> pd.DataFrame:
+        """One row per finding. With `minor`, the minor ones follow."""
+        import pandas as pd
+
+        rows = [msgspec.structs.asdict(finding) for finding in self.findings + (self.minor if minor else [])]
+        return pd.DataFrame(rows, columns=list(_COLUMNS)).astype({"line": "Int64", "pass_saving_s": float})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report in the format of the path's suffix: .html, .md, .json or .sarif."""
+        check_output(path)
+        renderer = import_module(f"torchtidy.report.{_RENDERERS[Path(path).suffix.lower()]}")
+        write_atomically(path, renderer.render(self._summary))
+
+    def __str__(self) -> str:
+        return terminal.render(self._summary)
+
+    __repr__ = __str__
+
+
+def summary_of(report: Report) -> Summary:
+    """For torchtidy's own commands. The summary is not part of the public surface."""
+    return report._summary
