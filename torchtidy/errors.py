@@ -13,3 +13,9 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> TorchtidyError:
     close = get_close_matches(name.lower().replace("_", "-"), choices, n=1, cutoff=0.5)
     hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
     return TorchtidyError(f"unknown {kind} {name!r}: {hint}")
+
+
+def one_line(error: BaseException) -> str:
+    """Someone else's exception, short enough for a warning."""
+    message = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -1,5 +1,6 @@
 """Places in source code, and whose code they are."""
 
+import linecache
 import os
 import re
 import sysconfig
@@ -40,6 +41,16 @@ def is_library(file: str) -> bool:
     """Whether a file is anyone's but the user's."""
     path = file.replace("\\", "/")
     return is_framework(file) or bool(_INSTALLED.search(path) or _KNOWN_LIBRARY.match(path))
+
+
+def source_lines(file: str) -> list[str]:
+    """The text of a Python file or notebook cell, or nothing.
+
+    A saved trace can name any path, so only Python source is opened.
+    """
+    if file in linecache.cache or (file.endswith(".py") and os.path.isfile(file)):
+        return linecache.getlines(file)
+    return []
 
 
 class Site(NamedTuple):

@@ -27,6 +27,10 @@ class Declined(Exception):
     """Raised to leave a match as it was. The message tells the user why."""
 
 
+class NotFaster(Declined):
+    """The rewrite is sound, but a cost rule or a measurement says that it loses at these shapes."""
+
+
 @dataclass(frozen=True)
 class Case:
     """One benchmark: `function(*inputs)`, with a random float32 input of each shape on the chosen device."""

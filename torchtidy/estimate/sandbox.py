@@ -1,0 +1,55 @@
+"""Running our own tensor code inside the user's process, without either side noticing the other."""
+
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+
+@contextmanager
+def sandbox(device: str, threads: int | None = None) -> Iterator[None]:
+    """Plain eager mode and a fixed seed inside; the user's modes, threads and random state again afterwards."""
+    where = torch.device(device)
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(0)
+        if where.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(where)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(where), where)
+            stack.enter_context(torch.autocast(where.type, enabled=False))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if torch.is_anomaly_enabled():
+            stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        if threads is not None and threads != torch.get_num_threads():
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(threads)
+        yield
+
+
+def free_bytes(device: str) -> int | None:
+    """How much a replay could allocate, where that can be known."""
+    where = torch.device(device)
+    if where.type == "cuda":
+        cached = torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where)
+        return int(torch.cuda.mem_get_info(where)[0] + cached)
+    return min(_host_limits(), default=None) if where.type == "cpu" else None
+
+
+def _host_limits() -> Iterator[int]:
+    with suppress(OSError, ValueError):
+        for line in Path("/proc/meminfo").read_text().splitlines():
+            if line.startswith("MemAvailable:"):
+                yield int(line.split()[1]) * 1024
+    # A container is killed at its own limit, whatever the host has free.
+    with suppress(OSError, ValueError, KeyError):
+        group = Path("/sys/fs/cgroup")
+        held = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        yield int((group / "memory.max").read_text()) - int(held["anon"]) - int(held["shmem"])
