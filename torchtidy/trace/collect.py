@@ -1,0 +1,156 @@
+"""Turns blocks of records into unsorted columns, so that no object is kept per event."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from decimal import Decimal, DecimalException
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from torchtidy.trace.columns import ANNOTATION, KERNEL, MEMCPY, MEMSET, OP, RUNTIME, Column
+from torchtidy.trace.records import DECODE_ERRORS, Record, device_arguments, host_arguments
+
+# Early files do not tell ops from annotations.
+UNSORTED_OP = 3
+
+_HOST_KINDS = {
+    "cpu_op": OP,
+    "Operator": UNSORTED_OP,
+    "user_annotation": ANNOTATION,
+    "Runtime": RUNTIME,
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver", "mtia_runtime"), RUNTIME),
+    **dict.fromkeys(("privateuse1_runtime", "privateuse1_driver"), RUNTIME),
+}
+_DEVICE_KINDS = {
+    **dict.fromkeys(("kernel", "Kernel", "mtia_ccp_events"), KERNEL),
+    **dict.fromkeys(("gpu_memcpy", "Memcpy"), MEMCPY),
+    **dict.fromkeys(("gpu_memset", "Memset"), MEMSET),
+}
+_FLOAT_HOLDS_NS = 2.0**43  # microseconds
+_MAX_US = 4e15  # the year 2096; twice this still fits in 64 bits as nanoseconds
+_decode_floats = msgspec.json.Decoder(list[float], strict=False).decode
+
+
+class Interner(defaultdict[Any, int]):
+    """Numbers each distinct key, in order of arrival."""
+
+    def __init__(self) -> None:
+        super().__init__(count().__next__)
+
+    def column(self, keys: Iterable[Hashable]) -> Column:
+        return np.fromiter(map(self.__getitem__, keys), np.int32)
+
+
+class Table:
+    """Columns that grow a block at a time."""
+
+    def __init__(self) -> None:
+        self.names = Interner()
+        self.arguments = Interner()
+        self._blocks: defaultdict[str, list[Column]] = defaultdict(list)
+
+    def extend(self, columns: dict[str, Column]) -> None:
+        for key, column in columns.items():
+            self._blocks[key].append(column)
+
+    def take(self) -> dict[str, Column]:
+        """The whole columns. Each one's blocks are freed as it is joined."""
+        return {key: np.concatenate(self._blocks.pop(key)) for key in list(self._blocks)}
+
+
+class Collector:
+    def __init__(self) -> None:
+        self.host, self.device, self.frames = Table(), Table(), Table()
+        self.lanes = Interner()  # (pid, tid)
+        self.seen = 0
+        self.untimed = 0
+        self.add([])  # so that every column exists, however empty
+
+    def add(self, records: list[Record]) -> None:
+        host: list[Record] = []
+        device: list[Record] = []
+        frames: list[Record] = []
+        groups = dict.fromkeys(_HOST_KINDS, host) | dict.fromkeys(_DEVICE_KINDS, device)
+        groups["python_function"] = frames
+        for record in records:
+            if record.ph == "X":
+                if (group := groups.get(record.cat)) is not None:
+                    group.append(record)
+                elif record.pid == "CPU functions":  # a build of torch without Kineto
+                    record.cat = "Operator"
+                    host.append(record)
+        self.seen += len(records)
+        self._extend(self.host, host, self._host_columns(host))
+        self._extend(self.device, device, self._device_columns(device))
+        self._extend(self.frames, frames, {})
+
+    def _host_columns(self, records: list[Record]) -> dict[str, Column]:
+        arguments = [record.args for record in records]
+        return {
+            "kind": np.array([_HOST_KINDS[record.cat] for record in records], np.int8),
+            "arguments": self.host.arguments.column(map(b",".join, map(host_arguments, arguments))),
+            "correlation": _ids([each.correlation for each in arguments]),
+            "external_id": _ids(
+                [e.external_id if e.external_id > 0 else e.old_external_id for e in arguments]
+            ),
+            "record_id": _ids([each.record_id for each in arguments]),
+            "sequence": _ids([each.sequence for each in arguments]),
+            "forward_thread": _ids([each.forward_thread for each in arguments]),
+        }
+
+    def _device_columns(self, records: list[Record]) -> dict[str, Column]:
+        arguments = [record.args for record in records]
+        return {
+            "kind": np.array([_DEVICE_KINDS[record.cat] for record in records], np.int8),
+            "arguments": self.device.arguments.column(map(b",".join, map(device_arguments, arguments))),
+            "correlation": _ids([each.correlation for each in arguments]),
+        }
+
+    def _extend(self, table: Table, records: list[Record], columns: dict[str, Column]) -> None:
+        start = _nanoseconds([record.ts for record in records])
+        duration_us = np.array([record.dur for record in records], np.float64)
+        timed = (start >= 0) & (np.abs(duration_us) < _MAX_US) & ((start > 0) | (duration_us > 0))
+        columns |= {
+            "name": table.names.column([record.name for record in records]),
+            "lane": self.lanes.column(map(attrgetter("pid", "tid"), records)),
+            "start": start,
+            "end": start + np.rint(np.where(timed, duration_us, 0).clip(0) * 1000).astype(np.int64),
+        }
+        if not timed.all():
+            self.untimed += len(records) - int(timed.sum())
+            columns = {key: column[timed] for key, column in columns.items()}
+        table.extend(columns)
+
+
+def _ids(values: list[int]) -> Column:
+    try:
+        return np.array(values, np.int64)
+    except OverflowError:
+        return np.array([value % 2**63 if value >= 0 else -1 for value in values], np.int64)
+
+
+def _nanoseconds(texts: list[msgspec.Raw]) -> Column:
+    """Microseconds as JSON text to exact nanoseconds, or to a negative number where there is no time."""
+    joined = b",".join(texts)
+    try:
+        times = np.array(_decode_floats(b"[" + joined + b"]"), np.float64)
+    except DECODE_ERRORS:
+        times = np.array([np.nan])
+    if (np.abs(times) < (_FLOAT_HOLDS_NS if b"." in joined else _MAX_US)).all():
+        whole = np.floor(times)
+        result: Column = whole.astype(np.int64) * 1000 + np.rint((times - whole) * 1000).astype(np.int64)
+        return result
+    return np.array([_exact_nanoseconds(bytes(text)) for text in texts], np.int64)
+
+
+def _exact_nanoseconds(text: bytes) -> int:
+    try:
+        time = Decimal(text.strip(b'"').decode("latin-1"))
+        return round(time * 1000) if 0 <= time < int(_MAX_US) else -1
+    except DecimalException:
+        return -1
