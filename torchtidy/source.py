@@ -5,6 +5,7 @@ import os
 import re
 import sysconfig
 from functools import lru_cache
+from types import FrameType
 from typing import NamedTuple
 
 _OWN_ROOT = os.path.dirname(os.path.abspath(__file__)).replace("\\", "/") + "/"
@@ -69,3 +70,12 @@ class Site(NamedTuple):
     def user(self) -> Frame | None:
         """The nearest line of the user's own code."""
         return next((frame for frame in self.frames if not is_library(frame.file)), None)
+
+
+def site_from(frame: FrameType | None) -> Site:
+    """The site of a running frame."""
+    frames = []
+    while frame is not None:
+        frames.append(Frame(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return Site(tuple(frames))

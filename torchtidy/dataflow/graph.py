@@ -42,6 +42,7 @@ class Value:
     requires_grad: bool = False
     is_number: bool = False  # a Python number that `item` read; it can be the `index` of a `select`
     is_parameter: bool = False
+    object_id: int | None = None  # in a recording, `id()` of a parameter
     is_plain: bool = True  # false for sparse, nested and subclass tensors
     escapes: bool = False  # returned by an FX graph; a recording cannot tell
     name: str = ""

@@ -1,0 +1,173 @@
+"""Gathers the `Facts` of a live run. It only looks: no op runs, and no object of the user's is kept."""
+
+import gc
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial, wraps
+from pathlib import Path
+from time import perf_counter, time_ns
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from torchtidy import compat
+from torchtidy.analysis.facts import Cleanup, Compilation, Facts, GraphBreak
+from torchtidy.capture.probes_heap import describe_heap
+from torchtidy.capture.probes_loader import LoaderProbe
+from torchtidy.source import Frame, Site, is_framework, site_from
+
+_MOST_CLEANUPS = 1000
+_OLDEST_GENERATION = 2
+
+
+class Probes:
+    """Call `start`, `step` at each step's end, `look` while the model is alive, and `stop`. None raises."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        # For a trace function: what to call when a frame of this code starts.
+        self.watched: dict[CodeType, Callable[[FrameType], None]] = {
+            torch.autograd.backward.__code__: self._note_anomaly_mode,
+            torch.autograd.grad.__code__: self._note_anomaly_mode,
+        }
+        self._facts = Facts()
+        self._loaders = LoaderProbe(self._facts, self._contained)
+        self._undo = ExitStack()
+        self._active = False
+        self._looked = False
+        self._compiled_until_us = 0
+        self._collection: tuple[Site, float] | None = None
+
+    def start(self) -> None:
+        self._active = True
+        with self._contained("the process"):
+            self._compiled_until_us = time_ns() // 1000
+            self._facts.cores = available_cores()
+            self._note_anomaly_mode()
+            gc.callbacks.append(self._on_collection)
+            self._undo.callback(gc.callbacks.remove, self._on_collection)
+            for owner, name in compat.loader_fetch_methods():
+                self._intercept(owner, name, self._loaders.fetch)
+            for call, (owner, name) in compat.empty_cache_functions().items():
+                self._intercept(owner, name, partial(self._empty_cache, call))
+
+    def step(self, *, timed: bool = False) -> None:
+        if not self._active:
+            return
+        self._note_anomaly_mode()
+        self._note_compilations()
+        if timed:
+            self._facts.timed_steps.append(self._facts.steps)
+        self._facts.steps += 1
+
+    def look(self) -> None:
+        self._looked = True
+        with self._contained("optimizers and modules"):
+            describe_heap(self._facts)
+
+    def stop(self) -> Facts:
+        if self._active:
+            self._active = False
+            with self._contained("the process"):
+                self._undo.close()
+            self._note_anomaly_mode()
+            self._note_compilations()
+            self._note_graph_breaks()
+            if not self._looked:
+                self.look()
+        return self._facts
+
+    @contextmanager
+    def _contained(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            warning = (
+                f"could not inspect {subject}, so findings may be missing: {type(error).__name__}: {error}"
+            )
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+
+    def _intercept(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @wraps(original)
+        def intercepted(*args: Any) -> Any:
+            return around(original, *args) if self._active else original(*args)
+
+        def restore() -> None:
+            # Whoever patched it after us would lose their patch. Ours then stays, and passes calls through.
+            if getattr(owner, name) is intercepted:
+                setattr(owner, name, original)
+
+        setattr(owner, name, intercepted)
+        self._undo.callback(restore)
+
+    def _note_anomaly_mode(self, frame: FrameType | None = None) -> None:
+        self._facts.anomaly_mode |= torch.is_anomaly_enabled()
+
+    def _note_cleanup(self, call: str, site: Site, started: float) -> None:
+        if len(self._facts.cleanups) < _MOST_CLEANUPS:
+            took_s = perf_counter() - started
+            self._facts.cleanups.append(Cleanup(call=call, site=site, step=self._facts.steps, took_s=took_s))
+
+    def _empty_cache(self, call: str, original: Callable[..., Any], *args: Any) -> Any:
+        started = perf_counter()
+        result = original(*args)
+        self._note_cleanup(call, site_from(sys._getframe(1)), started)
+        return result
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        if info["generation"] != _OLDEST_GENERATION:
+            return
+        if phase == "start":
+            caller = sys._getframe().f_back
+            if (
+                caller is not None
+                and not is_framework(caller.f_code.co_filename)
+                and not _collection_was_due()
+            ):
+                self._collection = site_from(caller), perf_counter()
+        elif self._collection is not None:
+            self._note_cleanup("gc.collect", *self._collection)
+            self._collection = None
+
+    def _note_compilations(self) -> None:
+        with self._contained("torch.compile"):
+            for metrics in compat.compilation_metrics():
+                if metrics.co_filename and (metrics.start_time_us or 0) > self._compiled_until_us:
+                    self._compiled_until_us = metrics.start_time_us
+                    compilation = Compilation(
+                        function=Frame(metrics.co_filename, metrics.co_firstlineno, metrics.co_name),
+                        step=self._facts.steps,
+                        took_s=(metrics.duration_us or 0) / 1e6,
+                        earlier=metrics.cache_size or 0,
+                        reason=metrics.recompile_reason or "",
+                    )
+                    self._facts.compilations.append(compilation)
+
+    def _note_graph_breaks(self) -> None:
+        with self._contained("torch.compile"):
+            for cause in compat.graph_break_reasons():
+                frames = (Frame(at.filename, at.lineno or 0, at.name) for at in reversed(cause.user_stack))
+                self._facts.graph_breaks.append(GraphBreak(site=Site(tuple(frames)), reason=cause.reason))
+
+
+def _collection_was_due() -> bool:
+    """Python starts a full collection by itself only once the oldest generation is past its threshold."""
+    return gc.isenabled() and gc.get_count()[_OLDEST_GENERATION] > gc.get_threshold()[_OLDEST_GENERATION]
+
+
+def available_cores() -> int:
+    """This rank's share of the cores that affinity and a container's quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # the quota is "max" where there is none
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, math.ceil(int(quota) / int(period)))
+    with suppress(ValueError, ZeroDivisionError):
+        cores //= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    return max(cores, 1)

@@ -1,0 +1,116 @@
+"""Times DataLoader fetches, and notes how each loader is set up."""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from torchtidy import compat
+from torchtidy.analysis.facts import Facts, Fetch, Loader
+from torchtidy.capture.probes_dataset import columns_of
+from torchtidy.source import Site, site_from
+
+_MOST_FETCHES = 1000
+_MOST_LOADERS = 32
+
+
+@dataclass
+class _Usage:
+    """How much of the time since some moment a loader's workers, or its fetches, wanted a core."""
+
+    elapsed_s: float = 0.0
+    busy_s: float = 0.0
+    last: tuple[list[int], float, float] | None = None  # the workers, the clock and their busy time
+
+
+class LoaderProbe:
+    def __init__(self, facts: Facts, contained: Callable[[str], AbstractContextManager[None]]) -> None:
+        self._facts = facts
+        self._contained = contained
+        self._known: dict[tuple[object, ...], tuple[Loader, _Usage]] = {}
+        self._fetches = 0
+
+    def fetch(self, next_batch: Callable[[Any], Any], iterator: Any) -> Any:
+        if self._fetches >= _MOST_FETCHES or data.get_worker_info() is not None:
+            return next_batch(iterator)
+        self._fetches += 1
+        busy_before, started = _busy_s(["thread-self"]), perf_counter()
+        batch = next_batch(iterator)
+        waited_s = perf_counter() - started
+        with self._contained("a DataLoader"):
+            self._note(compat.loader_state(iterator), batch, waited_s, busy_before)
+        return batch
+
+    def _note(
+        self, state: "compat.LoaderState", batch: Any, waited_s: float, busy_before: float | None
+    ) -> None:
+        busy_after = _busy_s(state.worker_pids or ["thread-self"])
+        site = site_from(sys._getframe())
+        key = (site.statement, id(state.dataset))
+        if key not in self._known:
+            if len(self._known) >= _MOST_LOADERS:
+                return
+            self._known[key] = _describe(state, batch, site), _Usage()
+            self._facts.loaders.append(self._known[key][0])
+        loader, usage = self._known[key]
+        loader.fetches.append(Fetch(step=self._facts.steps, waited_s=waited_s, is_first=state.yielded == 0))
+
+        if busy_before is None or busy_after is None:
+            return
+        if not state.worker_pids:
+            usage.elapsed_s += waited_s
+            usage.busy_s += busy_after - busy_before
+        else:
+            now = perf_counter()
+            # Workers that are ahead sleep, which says nothing about what a batch takes.
+            if usage.last and usage.last[0] == state.worker_pids:
+                usage.elapsed_s += (now - usage.last[1]) * len(state.worker_pids) * (waited_s > 1e-3)
+                usage.busy_s += (busy_after - usage.last[2]) * (waited_s > 1e-3)
+            usage.last = state.worker_pids, now, busy_after
+        if usage.elapsed_s:
+            loader.busy_share = min(usage.busy_s / usage.elapsed_s, 1.0)
+
+
+def _describe(state: "compat.LoaderState", batch: Any, site: Site) -> Loader:
+    batching = state.index_sampler if isinstance(state.index_sampler, data.BatchSampler) else None
+    tensors = _tensors_in(batch)
+    collates_rows = batching is not None and state.collate is data.default_collate
+    return Loader(
+        site=site,
+        dataset=type(state.dataset).__name__,
+        is_iterable=isinstance(state.dataset, data.IterableDataset),
+        workers=len(state.worker_pids),
+        persistent_workers=state.persistent_workers,
+        batch_size=batching.batch_size if batching is not None else None,
+        shuffles=batching is None or not isinstance(batching.sampler, data.SequentialSampler),
+        columns=columns_of(state.dataset) if collates_rows else (),
+        is_tensor_dataset=type(state.dataset) is data.TensorDataset,
+        batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
+        batch_on_device=any(tensor.device.type != "cpu" for tensor in tensors),
+    )
+
+
+def _tensors_in(batch: Any, depth: int = 3) -> list[torch.Tensor]:
+    if type(batch) is torch.Tensor:
+        return [batch]
+    if depth == 0 or not isinstance(batch, (Mapping, list, tuple)):
+        return []
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    return [tensor for part in parts for tensor in _tensors_in(part, depth - 1)]
+
+
+def _busy_s(tasks: Iterable[int | str]) -> float | None:
+    """The time that these tasks have spent on a core or queueing for one. Only Linux tells."""
+    try:
+        return (
+            sum(sum(map(int, Path(f"/proc/{task}/schedstat").read_bytes().split()[:2])) for task in tasks)
+            / 1e9
+        )
+    except (OSError, ValueError):
+        return None
