@@ -15,6 +15,8 @@ from torchtidy.trace.tree import nest
 
 _FRAME = re.compile(r"(.+)\((\d{1,9})\): (.*)", re.DOTALL)
 _MODULE = "nn.Module: "
+# A Windows path that was written unescaped can still be valid JSON: "src\train.py" then holds a tab.
+_SEPARATORS = str.maketrans({"\\": "/", "\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t"})
 
 
 @dataclass(eq=False, repr=False)
@@ -86,4 +88,4 @@ def _site(names: Iterable[str], *, exact: bool) -> Site:
 @lru_cache(maxsize=16384)
 def _parse_frame(name: str) -> Frame | None:
     found = _FRAME.fullmatch(name)
-    return Frame(found[1], int(found[2]), found[3]) if found else None
+    return Frame(found[1].translate(_SEPARATORS), int(found[2]), found[3]) if found else None

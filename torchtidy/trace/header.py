@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-HEADER_KEYS = ("deviceProperties", "computeProperties", "distributedInfo", "baseTimeNanoseconds")
+HEADER_KEYS = ("schemaVersion", "deviceProperties", "computeProperties", "distributedInfo", "baseTimeNanoseconds")
 
 
 class Device(NamedTuple):
