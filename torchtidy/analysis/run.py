@@ -8,7 +8,7 @@ from functools import cached_property
 from statistics import median
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from torchtidy.analysis.pattern import Skip
+from torchtidy.analysis.pattern import Match, Skip
 
 if TYPE_CHECKING:
     from torchtidy.analysis.facts import Facts
@@ -29,6 +29,7 @@ class Run:
     unprofiled_steps_s: tuple[float, ...] = ()
     threads: int | None = None  # torch's intra-op threads
     warnings: list[str] = field(default_factory=list)
+    matches: dict[str, list[Match]] = field(default_factory=dict, repr=False)  # of the patterns run so far
     _memo: dict[Callable[[Run], Any], Any] = field(default_factory=dict, repr=False)
 
     @property

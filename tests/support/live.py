@@ -1,0 +1,27 @@
+"""Profiling a step function, as a user's loop would."""
+
+import torchtidy
+from torchtidy.analysis.causes import check_patterns
+from torchtidy.analysis.settings import Settings
+
+
+def profiled(step, steps=12, **options):
+    with torchtidy.profile(**options) as prof:
+        for _ in range(steps):
+            step()
+            prof.step()
+    return prof
+
+
+def matches(step, slug=None):
+    """Each (slug, match) that is no symptom of another. With a slug, only that pattern's."""
+    checked = check_patterns(profiled(step).run(), Settings())
+    assert not [warning for warning in checked.warnings if slug is None or slug in warning.replace("_", "-")]
+    causes = [cause for cause in checked.causes() if slug in (None, cause.pattern.slug)]
+    return [(cause.pattern.slug, match) for cause in causes for match in cause.matches]
+
+
+def findings(step, benchmark=False, **options):
+    """The minor ones too, since a busy machine can move a finding across the threshold."""
+    report = profiled(step, **options).report(benchmark=benchmark)
+    return report.findings + report.minor

@@ -1,0 +1,97 @@
+"""One run to its summary: patterns, causes, estimates, findings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torchtidy.analysis.causes import Cause, Checked, Estimate, check_patterns
+from torchtidy.analysis.pattern import Match
+from torchtidy.analysis.ranking import finding_of, total_saving_s
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.settings import Settings
+from torchtidy.analysis.summary import Summary
+from torchtidy.errors import one_line
+from torchtidy.estimate import timeline
+from torchtidy.estimate.unreplayed import unreplayed
+
+T = TypeVar("T")
+# An estimate for each cause, or None where its fix measured no faster.
+Estimator = Callable[[Sequence[Cause]], Sequence[Estimate | None]]
+
+_DISTORTED = 1.5
+
+
+@dataclass
+class Outcome:
+    summary: Summary
+    rows: list[list[int]]  # the trace's rows for each finding, and then for each minor one
+
+
+def summarize(run: Run, settings: Settings) -> Summary:
+    return conclude(run, settings).summary
+
+
+def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -> Outcome:
+    checked = check_patterns(run, settings)
+    estimates = _estimate(checked, estimator or (lambda causes: [unreplayed(cause) for cause in causes]))
+    view = _or_warning("timeline", timeline.step_view, checked)
+    ranked = [(cause, finding_of(cause, estimate, view)) for cause, estimate in estimates.items()]
+    ranked.sort(key=lambda pair: (-pair[1].saving_s, pair[1].pattern, pair[1].file or "", pair[1].line or 0))
+    major = [pair for pair in ranked if pair[1].saving_s >= settings.threshold * run.step_time_s]
+    summary = Summary(
+        step_time_s=run.step_time_s,
+        steps=len(run.trace.steps),
+        kernels=run.trace.kernel_count,
+        findings=[finding for _, finding in major],
+        minor=[finding for _, finding in ranked[len(major) :]],
+        skipped=checked.skipped,
+        total_saving_s=total_saving_s(major, run),
+        source=run.trace.source,
+        device=_device_name(run),
+        breakdown=_or_warning("breakdown of the step", timeline.breakdown, checked),
+        step_view=view,
+        manuals={cause.pattern.slug: cause.pattern.manual() for cause in estimates},
+    )
+    warnings = (*run.trace.warnings, *run.warnings, *_distortion(run), *checked.warnings)
+    summary.warnings = list(dict.fromkeys(warnings))
+    return Outcome(summary, [cause.work.rows.tolist() for cause, _ in ranked])
+
+
+def _estimate(checked: Checked, estimator: Estimator) -> dict[Cause, Estimate]:
+    """Estimate until nothing more is refuted, since a refuted cause gives its symptoms back."""
+    known: dict[tuple[Match, ...], Estimate] = {}
+    refuted: set[Match] = set()
+    while True:
+        causes = checked.causes(refuted)
+        new = [cause for cause in causes if cause.matches not in known]
+        for cause, estimate in zip(new, estimator(new), strict=True):
+            if estimate is None:
+                refuted.update(cause.matches)
+            else:
+                known[cause.matches] = estimate
+        if all(cause.matches in known for cause in causes):
+            return {cause: known[cause.matches] for cause in causes}
+
+
+def _or_warning(what: str, analysis: Callable[[Run], T], checked: Checked) -> T | None:
+    try:
+        return analysis(checked.run)
+    except Exception as error:
+        checked.warnings.append(f"The {what} could not be worked out: {one_line(error)}")
+        return None
+
+
+def _distortion(run: Run) -> list[str]:
+    if run.profiled_step_s <= _DISTORTED * run.step_time_s or not run.step_time_s:
+        return []
+    return [
+        f"The profile is distorted: a profiled step took {run.profiled_step_s / run.step_time_s:.1f}x as long as "
+        "a plain one. The step time and measured savings do not depend on it; bounds are corrected for it."
+    ]
+
+
+def _device_name(run: Run) -> str:
+    used = run.trace.device.device
+    if not len(used):
+        return "CPU" if run.graph is not None else ""
+    return next((device.name for device in run.trace.header.devices if device.id == used[0]), "") or "GPU"
