@@ -25,6 +25,7 @@ def main(args: argparse.Namespace) -> int:
     from torchtidy.flow import analyze
 
     delivery = Delivery(args)
+    delivery.refuse_to_overwrite(args.traces)
     report = analyze(
         args.traces if len(args.traces) > 1 else args.traces[0],
         select=args.select,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import gzip
 import os
 from importlib import import_module
 from pathlib import Path
@@ -13,12 +15,10 @@ from torchtidy.analysis.finding import Finding, Skipped
 from torchtidy.analysis.summary import Summary
 from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable, write_atomically
-from torchtidy.report import stored, terminal
+from torchtidy.report import perfetto, redaction, stored, terminal
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from torchtidy.report.perfetto import MarkedTrace
 
 # Each is a module here with `render(summary) -> str`, imported when first needed.
 _RENDERERS = {".html": "html", ".md": "markdown", ".json": "stored", ".sarif": "sarif"}
@@ -38,7 +38,7 @@ def check_output(path: str | os.PathLike[str]) -> None:
 class Report:
     """What torchtidy found in a run. Times are seconds per step, or per trace where it has no steps."""
 
-    def __init__(self, summary: Summary, *, marked_trace: MarkedTrace | None = None) -> None:
+    def __init__(self, summary: Summary, *, marked_trace: perfetto.MarkedTrace | None = None) -> None:
         self._summary = summary
         self._marked_trace = marked_trace
 
@@ -99,6 +99,24 @@ class Report:
         check_output(path)
         renderer = import_module(f"torchtidy.report.{_RENDERERS[Path(path).suffix.lower()]}")
         write_atomically(path, renderer.render(self._summary))
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a trace for Perfetto with the findings marked, gzipped if the path ends in `.gz`."""
+        check_writable(path)
+        trace = perfetto.render(self._summary, self._marked_trace)
+        write_atomically(path, gzip.compress(trace, 3) if Path(path).suffix.lower() == ".gz" else trace)
+
+    def redacted(self) -> Report:
+        """A copy to share: without source text, and with no absolute path in any format."""
+        marked = self._marked_trace
+        if marked is not None:
+            marked = dataclasses.replace(marked, rename=redaction.path_scrubber(self._summary))
+        return Report(redaction.redact(self._summary), marked_trace=marked)
+
+    def _repr_html_(self) -> str:
+        from torchtidy.report import html
+
+        return html.framed(self._summary)
 
     def __str__(self) -> str:
         return terminal.render(self._summary)

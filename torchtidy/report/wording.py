@@ -3,8 +3,8 @@
 import os
 import re
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.analysis.finding import Benchmark, Finding
+from torchtidy.analysis.summary import Breakdown, Summary
 
 SAFETY = {
     "exact": "The numbers stay the same, bit for bit.",
@@ -24,6 +24,7 @@ EVIDENCE = {
 # Control characters start terminal escapes, bidirectional marks reorder text, and surrogates cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARY_PREFIX = re.compile(r"^.*[/\\](?:site|dist)-packages[/\\]")
+_LONGEST_LINE = 400
 
 
 def printable(text: str) -> str:
@@ -186,3 +187,81 @@ def skipped_by_reason(summary: Summary) -> dict[str, list[str]]:
     for skipped in summary.skipped:
         grouped.setdefault(skipped.reason, []).append(skipped.pattern)
     return grouped
+
+
+def code_spans(text: str) -> list[tuple[str, bool]]:
+    """One line cut into pieces, each with whether it stood in backticks."""
+    pieces = re.split(r"`([^`]+)`", one_line(text))
+    return [(piece, index % 2 == 1) for index, piece in enumerate(pieces) if piece]
+
+
+def abridged(code: str, most: int) -> str:
+    """At most `most` lines, from the start and the end."""
+    lines = printable(code).strip("\n").split("\n")
+    if len(lines) > most:
+        tail = most // 3
+        head = most - tail - 1
+        lines = [*lines[:head], f"# ... {len(lines) - head - tail} more lines", *lines[len(lines) - tail :]]
+    return "\n".join(clipped(line, _LONGEST_LINE) for line in lines)
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def source_lines(finding: Finding) -> list[tuple[int, str]]:
+    """The source around a finding by line number, without the indent that all of it shares."""
+    texts = [printable(line.text).replace("\n", " ").expandtabs(4).rstrip() for line in finding.source]
+    indent = min((len(text) - len(text.lstrip()) for text in texts if text), default=0)
+    lines = [
+        (line.number, clipped(text[indent:], _LONGEST_LINE))
+        for line, text in zip(finding.source, texts, strict=True)
+    ]
+    filled = [index for index, (_, text) in enumerate(lines) if text]
+    return lines[filled[0] : filled[-1] + 1] if filled else []
+
+
+def replay_times(benchmark: Benchmark) -> list[tuple[str, float]]:
+    rows = [("as it is", benchmark.before_s), ("with the fix", benchmark.after_s)]
+    return rows if benchmark.pass_after_s is None else [*rows, ("with the pass", benchmark.pass_after_s)]
+
+
+def replay_facts(benchmark: Benchmark) -> list[str]:
+    facts = [f"on {benchmark.device}"]
+    if benchmark.ops_before is not None and benchmark.ops_after is not None:
+        facts.append(f"{benchmark.ops_before:,} → {counted(benchmark.ops_after, 'op')}")
+    if benchmark.peak_bytes_change:
+        facts.append(f"peak memory {byte_change(benchmark.peak_bytes_change)}")
+    if benchmark.checked:
+        facts.append("outputs and gradients agree")
+    if not benchmark.on_cuda:
+        facts.append("not measured on CUDA")
+    return facts
+
+
+def estimate_facts(finding: Finding, summary: Summary) -> str:
+    """How often it happens, what it costs, and where the saving comes from."""
+    facts = [f"{counted(finding.count, 'time')} per {period(summary)}"]
+    if finding.cost_s:
+        facts.append(f"costing {duration(finding.cost_s)}")
+    text = sentence(", ".join(facts))
+    if finding.saving_range_s:
+        low, high = map(duration, finding.saving_range_s)
+        text += f" The saving lies between {low} and {high}." if low != high else ""
+    return f"{text} {sentence(finding.basis or ESTIMATE[finding.estimate])}"
+
+
+def verdict(breakdown: Breakdown) -> str:
+    return f"{breakdown.verdict.capitalize()}. {sentence(breakdown.reason)}"
+
+
+def parts(seconds_by_name: dict[str, float]) -> list[tuple[str, float, float]]:
+    """Name, seconds and share of each part that is large enough to show."""
+    total = sum(seconds_by_name.values())
+    shares = ((name, seconds, fraction(seconds, total)) for name, seconds in seconds_by_name.items())
+    return [part for part in shares if part[2] >= 0.0005]
+
+
+def file_name(file: str | None) -> str:
+    """The last part of a path from any system."""
+    return re.split(r"[/\\]", (file or "").rstrip("/\\"))[-1]

@@ -1,0 +1,161 @@
+"""The report as Markdown, to be read as a comment on a pull request."""
+
+from collections.abc import Iterator
+
+from torchtidy.analysis.finding import Finding
+from torchtidy.analysis.summary import Summary
+from torchtidy.report import catalog, wording
+from torchtidy.report.catalog import PassEntry, anchor
+from torchtidy.report.markdown_text import block, code, folded, manual, table, text
+
+_COMMENT_LIMIT = 65_000  # GitHub refuses a longer comment
+_ROWS = 50
+_GRAPH_LINES = 24
+_FIX_LINES = 60
+
+
+def render(summary: Summary) -> str:
+    in_full = min(len(summary.findings), _ROWS)
+    while True:
+        document = "\n\n".join(filter(None, _blocks(summary, summary.findings[:in_full]))) + "\n"
+        if len(document) <= _COMMENT_LIMIT or in_full <= 1:
+            return document
+        in_full = in_full * 2 // 3
+
+
+def _blocks(summary: Summary, in_full: list[Finding]) -> Iterator[str]:
+    yield from _opening(summary)
+    if summary.findings:
+        yield _findings_table(summary.findings, linked=len(in_full))
+    yield "\n".join(f"> - **Warning:** {text(warning)}" for warning in summary.warnings[:_ROWS])
+    passes = catalog.linked_passes(in_full)
+    for number, finding in enumerate(in_full, 1):
+        yield from _finding(number, finding, summary, passes)
+    yield from _folded_sections(summary)
+    yield from _reference(summary, in_full, passes)
+
+
+def _opening(summary: Summary) -> Iterator[str]:
+    yield "## torchtidy report"
+    yield f"**{wording.headline(summary)}**"
+    if breakdown := summary.breakdown:
+        shares = (f"{name} {wording.percent(share)}" for name, _, share in wording.parts(breakdown.parts_s))
+        yield text(f"{wording.verdict(breakdown)} Time goes to: {', '.join(shares)}.")
+    about = [code(wording.short_path(summary.source)), *map(text, wording.subtitle(summary))]
+    yield " · ".join(filter(None, about))
+
+
+def _findings_table(findings: list[Finding], *, linked: int = 0) -> str:
+    rows = [
+        (
+            str(number),
+            _link(text(finding.title), "finding", number) if number <= linked else text(finding.title),
+            code(wording.location(finding)),
+            wording.saving(finding),
+            wording.times(finding.speedup),
+            finding.estimate,
+            finding.safety,
+        )
+        for number, finding in enumerate(findings[:_ROWS], 1)
+    ]
+    listed = table(rows, ("#", "Finding", "Where", "Saves", "Speedup", "Estimate", "Safety"), right=(0, 3, 4))
+    more = len(findings) - len(rows)
+    return f"{listed}\n\n{more} more are in the JSON report." if more else listed
+
+
+def _finding(number: int, finding: Finding, summary: Summary, passes: dict[str, PassEntry]) -> Iterator[str]:
+    yield f"### {_target('finding', number)}{number}. {text(finding.title)}"
+    where = [code(wording.location(finding)), *map(text, wording.location_notes(finding))]
+    yield " ".join(filter(None, [", ".join(filter(None, where)) + ":" * any(where), text(finding.message)]))
+    links = [_link(f"Manual: {text(finding.pattern)}", "pattern", finding.pattern)]
+    if finding.fix_pass in passes:
+        links.append(_link(f"Pass: {text(finding.fix_pass)}", "pass", finding.fix_pass))
+        links.append(_link("Benchmark of the pass", "bench", finding.fix_pass))
+    title = f"Fix: saves {wording.saving(finding)} per {wording.period(summary)}"
+    yield folded(title, *_fix(finding), *_evidence(finding, summary), is_open=number == 1)
+    yield " · ".join(links)
+
+
+def _fix(finding: Finding) -> Iterator[str]:
+    if lines := wording.source_lines(finding):
+        digits = len(str(lines[-1][0]))
+        marked = (
+            f"{'>' if number == finding.line else ' '} {number:{digits}}  {line}" for number, line in lines
+        )
+        yield block("\n".join(map(str.rstrip, marked)), "python")
+    yield f"**Fix** ({finding.safety}). {wording.SAFETY[finding.safety]}"
+    yield block(wording.abridged(finding.fix, _FIX_LINES), "python")
+    if finding.fix_pass:
+        yield f"**Pass** {code(finding.fix_pass)}. {text(wording.pass_outcome(finding))}"
+
+
+def _evidence(finding: Finding, summary: Summary) -> Iterator[str]:
+    yield f"**Estimate** ({finding.estimate}, {finding.evidence}). {text(wording.estimate_facts(finding, summary))}"
+    if finding.benchmark:
+        times = (f"{wording.duration(time)} {name}" for name, time in wording.replay_times(finding.benchmark))
+        yield f"**Replay:** {', '.join(times)} ({text('; '.join(wording.replay_facts(finding.benchmark)))})."
+    if finding.bench_command:
+        yield f"To time these shapes on another machine: {code(finding.bench_command)}"
+    for when, graph in (("before", finding.graph_before), ("after", finding.graph_after)):
+        if graph:
+            yield f"Graph {when}:\n\n{block(wording.abridged(graph, _GRAPH_LINES), 'python')}"
+
+
+def _folded_sections(summary: Summary) -> Iterator[str]:
+    if len(summary.ranks) > 1:
+        yield folded(wording.counted(len(summary.ranks), "rank"), _ranks_table(summary))
+    if summary.minor:
+        yield folded(wording.counted(len(summary.minor), "minor finding"), _findings_table(summary.minor))
+    if summary.skipped:
+        reasons = wording.skipped_by_reason(summary).items()
+        items = (f"- {', '.join(map(code, slugs))}: {text(reason)}" for reason, slugs in reasons)
+        yield folded("What was not checked", "\n".join(items))
+
+
+def _ranks_table(summary: Summary) -> str:
+    shown = sorted(summary.ranks, key=lambda row: not row.is_straggler)[:_ROWS]
+    rows = [
+        (
+            f"**{row.rank} (straggler)**" if row.is_straggler else str(row.rank),
+            wording.duration(row.step_time_s),
+            wording.duration(row.wait_s),
+            f"{row.kernels:,}",
+            row.breakdown.verdict if row.breakdown else "",
+        )
+        for row in sorted(shown, key=lambda row: row.rank)
+    ]
+    listed = table(rows, ("Rank", "Step", "Waits for others", "Kernels", "Verdict"), right=(1, 2, 3))
+    more = len(summary.ranks) - len(rows)
+    return f"{listed}\n\n{more} more are in the HTML report." if more else listed
+
+
+def _reference(summary: Summary, findings: list[Finding], passes: dict[str, PassEntry]) -> Iterator[str]:
+    if findings:
+        yield "### Reference"
+    # The targets stand outside the folds, since not every browser opens a fold to reach one.
+    for slug, pattern in catalog.linked_patterns(summary, findings).items():
+        yield _target("pattern", slug)
+        yield folded(f"Pattern {slug}", manual(catalog.demote(pattern.manual, 2)))
+    for name, entry in passes.items():
+        yield _target("pass", name)
+        yield folded(f"Pass {name} ({entry.safety})", manual(catalog.demote(entry.manual, 2)))
+        yield _target("bench", name)
+        yield folded(
+            f"Benchmark of {name}",
+            cases_table(entry),
+            text(catalog.cuda_note(name, findings)),
+            block(entry.command, "sh"),
+        )
+
+
+def cases_table(entry: PassEntry) -> str:
+    rows = [[text(cell) for cell in case] for case in entry.cases]
+    return table(rows, [header.capitalize() for header in catalog.CASE_HEADERS])
+
+
+def _target(kind: str, name: object) -> str:
+    return f'<a id="{anchor(kind, name)}"></a>'
+
+
+def _link(label: str, kind: str, name: object) -> str:
+    return f"[{label}](#{anchor(kind, name)})"

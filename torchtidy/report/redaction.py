@@ -1,0 +1,81 @@
+"""A report without source text or absolute paths, to be shared."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from torchtidy.analysis.finding import Finding
+from torchtidy.analysis.summary import Summary
+from torchtidy.report import stored
+from torchtidy.report.wording import file_name, short_path
+
+_ROOT = r"(?:file://)?/|~/|[A-Za-z]:[\\/]|\\\\"
+_IS_ABSOLUTE = re.compile(_ROOT)
+_NAME = r"[^\s/\\'\"`<>|(),;:]+"
+# A folder's name may hold spaces where a separator follows. `a / b`, `x/y` and `(a)/b` are no paths.
+_PATH_IN_TEXT = rf"(?<![\w/\\.)\]*])(?!//)(?:{_ROOT})(?:{_NAME}(?: {_NAME})?[/\\]+)*{_NAME}"
+_SHORTEST_QUOTE = 12  # a shorter line, such as `else:`, gives nothing away and occurs anywhere
+
+
+def redact(summary: Summary) -> Summary:
+    scrub = path_scrubber(summary)
+    bare = msgspec.structs.replace(
+        summary,
+        findings=[*map(_without_source, summary.findings)],
+        minor=[*map(_without_source, summary.minor)],
+        manuals={},
+    )
+    # Every string is scrubbed, whatever its field, so that a field added later cannot leak.
+    redacted = msgspec.convert(_map_strings(stored.to_dict(bare), scrub), Summary)
+    redacted.manuals = dict(summary.manuals)
+    return redacted
+
+
+def path_scrubber(summary: Summary) -> Callable[[str], str]:
+    """Cuts each absolute path in a text down to what follows the working directory, or to its last part."""
+    files = {summary.source}
+    files |= {file for it in summary.findings + summary.minor for file in (it.file, it.user_file) if file}
+    # Those that we know can be found whatever characters they hold.
+    known = sorted(filter(_IS_ABSOLUTE.match, files), key=len, reverse=True)
+    paths = re.compile("|".join([*map(re.escape, known), _PATH_IN_TEXT]))
+    return lambda text: paths.sub(lambda match: _shortened(match[0]), text)
+
+
+def _shortened(path: str) -> str:
+    if path in (os.getcwd(), os.path.expanduser("~")):
+        return "." if path == os.getcwd() else "~"
+    short = short_path(path)
+    return file_name(path) if _IS_ABSOLUTE.match(short) else short
+
+
+def _without_source(finding: Finding) -> Finding:
+    """A pattern may also quote the user's code in what it says."""
+    lines = (part.strip() for line in finding.source for part in (line.text, line.text.partition("#")[0]))
+    quotes = sorted((line for line in lines if len(line) >= _SHORTEST_QUOTE), key=len, reverse=True)
+
+    def unquoted(text: str) -> str:
+        for quote in quotes:
+            text = text.replace(quote, "...")
+        return text
+
+    return msgspec.structs.replace(
+        finding,
+        source=[],
+        message=unquoted(finding.message),
+        fix=unquoted(finding.fix),
+        basis=unquoted(finding.basis),
+        pass_note=finding.pass_note and unquoted(finding.pass_note),
+    )
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    if isinstance(value, dict):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    return value
