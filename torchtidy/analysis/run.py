@@ -9,6 +9,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torchtidy.analysis.pattern import Match, Skip
+from torchtidy.trace.timeline import Timeline
 
 if TYPE_CHECKING:
     from torchtidy.analysis.facts import Facts
@@ -38,9 +39,13 @@ class Run:
         return max(len(self.trace.steps), 1)
 
     @cached_property
+    def timeline(self) -> Timeline:
+        return Timeline(self.trace)
+
+    @cached_property
     def profiled_step_s(self) -> float:
-        durations = [step.end - step.start for step in self.trace.steps]
-        return median(durations or [self.trace.end - self.trace.start]) / 1e9
+        """The median of the typical steps, each until its device work is done."""
+        return self.timeline.period.step_ns / 1e9
 
     @cached_property
     def step_time_s(self) -> float:

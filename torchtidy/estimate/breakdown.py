@@ -1,0 +1,126 @@
+"""The parts of a step, and the verdict on what holds it back."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.summary import Bound, Breakdown
+from torchtidy.trace import vocabulary
+from torchtidy.trace.intervals import Intervals
+
+# A smaller loss does not earn a verdict of its own.
+_BOUND_SHARE = 0.25
+# On the CPU, an op this short is mostly dispatch.
+_TINY_OP_NS = 20_000
+
+
+class _Loss(NamedTuple):
+    bound: Bound
+    sentence: str  # with {} for its share
+
+
+_IDLE = "The device is idle for {} of the time "
+_IDLE_LOSSES = {
+    "data loading": _Loss("input-bound", _IDLE + "while the host waits for the DataLoader"),
+    "preparing input": _Loss("input-bound", _IDLE + "while the host prepares what it then copies over"),
+    "copying input": _Loss("input-bound", _IDLE + "while the host stages copies to it"),
+    "syncs": _Loss("sync-bound", _IDLE + "because the host stops to wait for it"),
+    "allocation": _Loss("sync-bound", _IDLE + "while the host allocates and frees device memory"),
+    "communication": _Loss("communication-bound", _IDLE + "while collectives run on the host"),
+    "compilation": _Loss("launch-bound", _IDLE + "while the host compiles"),
+    "optimizer": _Loss("launch-bound", _IDLE + "while the host works through the optimizer"),
+    "launching kernels": _Loss("launch-bound", _IDLE + "between one launch and the next"),
+    "host ops": _Loss("launch-bound", _IDLE + "while ops run on the host"),
+    "Python": _Loss("launch-bound", _IDLE + "while the host runs Python"),
+}
+_UPLOADS = _Loss("input-bound", "Copies to the device take {} of the time, with no compute beside them")
+_DOWNLOADS = _Loss("sync-bound", "Copies to the host take {} of the time, with no compute beside them")
+_COLLECTIVES = _Loss("communication-bound", "Collectives take {} of the time, with no compute beside them")
+_LOADER = _Loss("input-bound", "Waiting for the DataLoader takes {} of the time")
+_DISPATCH = _Loss("launch-bound", "Python and tiny ops take {} of the time")
+
+
+def breakdown(run: Run) -> Breakdown | None:
+    """None for a trace that cannot tell: an empty one, or one with launches and no device work."""
+    timeline, host = run.timeline, run.trace.host
+    if not timeline.steady.total or not run.step_time_s:
+        return None
+    if timeline.has_device:
+        return _device_breakdown(run)
+    if not len(host) or host.matching(vocabulary.LAUNCH_CALL).any():
+        return None
+    return _host_breakdown(run)
+
+
+def _host_breakdown(run: Run) -> Breakdown:
+    timeline, host = run.timeline, run.trace.host
+    parts = timeline.parts
+    ops = host.outermost(vocabulary.aten_ops(host))
+    heavy = Intervals.of(host, ops & (host.duration >= _TINY_OP_NS)) - parts["data"] - parts["communication"]
+    loader, collectives, compute = map(timeline.share, (parts["data"], parts["communication"], heavy))
+    # The profiler lengthens only the dispatch, which is what remains.
+    stretch = min(
+        max(run.profiled_step_s / run.step_time_s, 1.0), 1 / max(loader + collectives + compute, 1e-9)
+    )
+    losses = {_LOADER: loader * stretch, _COLLECTIVES: collectives * stretch}
+    dispatch = 1 - (loader + collectives + compute) * stretch
+    if dispatch > compute * stretch:
+        losses[_DISPATCH] = dispatch
+    verdict, reason = _verdict(losses, f"Ops that do real work take {compute * stretch:.0%} of the time")
+    scale = run.step_time_s / timeline.window.total
+    parts_s = {name: time.total * scale for name, time in parts.items()}
+    return Breakdown(verdict=verdict, reason=reason + _startup_note(run), parts_s=parts_s)
+
+
+def _device_breakdown(run: Run) -> Breakdown:
+    timeline, device = run.timeline, run.trace.device
+    parts, causes = timeline.parts, timeline.idle_causes
+    window, idle = timeline.window.total, parts["idle"].total
+    # The profiler slows the host and not the device, so what it added comes off the idle time.
+    added = min(max(1 - run.step_time_s / run.profiled_step_s, 0.0) * window, idle)
+    idle_scale = 1 - added / max(idle, 1)
+    steady = timeline.steady.total - (parts["idle"] & timeline.steady).total * (1 - idle_scale)
+
+    def share(time: Intervals) -> float:
+        return (time & timeline.steady).total / max(steady, 1)
+
+    losses = {loss: share(causes[cause]) * idle_scale for cause, loss in _IDLE_LOSSES.items()}
+    losses[_UPLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.uploads))
+    losses[_DOWNLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.downloads))
+    losses[_COLLECTIVES] = share(parts["communication"])
+    verdict, reason = _verdict(losses, f"The device computes for {share(parts['compute']):.0%} of the time")
+
+    scale = run.step_time_s / max(window - added, 1)
+    parts_s = {name: time.total * scale for name, time in parts.items()}
+    parts_s["idle"] *= idle_scale
+    by_size = sorted(causes.items(), key=lambda cause: -cause[1].total)
+    return Breakdown(
+        verdict=verdict,
+        reason=reason + _startup_note(run),
+        parts_s=parts_s,
+        idle_s={name: time.total * scale * idle_scale for name, time in by_size if time.total * idle_scale},
+    )
+
+
+def _verdict(losses: dict[_Loss, float], otherwise: str) -> tuple[Bound, str]:
+    def total(bound: Bound) -> float:
+        return sum(share for loss, share in losses.items() if loss.bound == bound)
+
+    bound = max((loss.bound for loss in losses), key=total)
+    if total(bound) < _BOUND_SHARE and sum(losses.values()) < 0.5:
+        return "compute-bound", f"{otherwise}."
+    largest = max((loss for loss in losses if loss.bound == bound), key=losses.__getitem__)
+    sentence = largest.sentence.format(f"{losses[largest]:.0%}")
+    others = total(bound) - losses[largest]
+    return bound, sentence + (f", and related causes cost another {others:.0%}." if others >= 0.05 else ".")
+
+
+def _startup_note(run: Run) -> str:
+    timeline = run.timeline
+    share = 1 - timeline.steady.total / timeline.window.total
+    if share >= 0.05:
+        return f" That leaves out start-up, which is {share:.0%} of the {'steps' if run.trace.steps else 'trace'}."
+    if warm_up := next(iter(timeline.period.steps), 0):
+        return f" That leaves out {'the first step' if warm_up == 1 else f'{warm_up} steps'} as start-up."
+    return ""

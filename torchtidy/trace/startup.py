@@ -1,0 +1,165 @@
+"""Which part of a trace is steady state, and how long its steps really take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from torchtidy.trace import vocabulary
+from torchtidy.trace.columns import RUNTIME, Column, Mask
+from torchtidy.trace.intervals import Intervals
+from torchtidy.trace.trace import Trace
+
+# No warm call that only queues work holds the host this long while the device has nothing to do.
+_STALL_NS = 1_000_000
+# A stall this long means a context or a library was being loaded, so all that came before it is cold too.
+_COLD_START_NS = 50_000_000
+_WARM_UP_SHARE = 0.1
+_MIN_CHURN_FREES = 8
+
+
+@dataclass(frozen=True)
+class Period:
+    """The typical steps of a trace, or all of a trace that has none."""
+
+    steps: list[int]  # indexes into `trace.steps`
+    start: Column
+    end: Column
+    startup: Intervals  # what is left of it within these
+    churns: bool  # device memory is allocated and freed over and over, so allocation is not start-up
+
+    @classmethod
+    def of(cls, trace: Trace, busy: Intervals) -> Period:
+        churns = _churns(trace)
+        stalls = _stalls(trace, busy, churns)
+        compiling = Intervals.of(trace.host, trace.host.matching(vocabulary.COMPILATION))
+        if not trace.steps:
+            startup = _with_cold_prefix(stalls | compiling, trace.start) | _unrecorded_work(trace)
+            return cls([], np.array([trace.start]), np.array([trace.end]), startup, churns)
+
+        start, end = _step_bounds(trace)
+        last = _last_whole_step(trace)
+        warming = (stalls | compiling).between(start, end) > _WARM_UP_SHARE * (end - start)
+        # What goes on into the last step is no warm-up: a function that compiles every time does so in steady state.
+        first = 0 if warming[: last + 1].all() else int(np.argmin(warming))
+        if last == 0:
+            stalls = _with_cold_prefix(stalls | compiling, trace.start)
+        steps = list(range(first, last + 1))
+        return cls(steps, start[steps], end[steps], stalls | _unrecorded_work(trace), churns)
+
+    @property
+    def count(self) -> int:
+        return len(self.start)
+
+    @property
+    def step_ns(self) -> float:
+        return float(median((self.end - self.start).tolist()))
+
+
+def _step_bounds(trace: Trace) -> tuple[Column, Column]:
+    """A step ends when its device work does, which is long after the host's part if the host runs ahead."""
+    start = np.array([step.start for step in trace.steps], np.int64)
+    end = np.array([step.end for step in trace.steps], np.int64)
+    device = trace.device
+    if not len(device):
+        return start, end
+    launched = np.where(device.launch >= 0, trace.host.start[device.launch], device.start)
+    order = np.argsort(launched, kind="stable")
+    done = np.append(trace.start, np.maximum.accumulate(device.end[order]))
+    late_start, late_end = (np.maximum(t, done[launched[order].searchsorted(t)]) for t in (start, end))
+    # A lag that stays the same from step to step costs nothing, and the first step would be charged with it.
+    lag_grows = len(start) == 1 or np.median(np.diff(late_end - end)) > 0.05 * np.median(end - start)
+    return (late_start, late_end) if lag_grows else (start, end)
+
+
+def _last_whole_step(trace: Trace) -> int:
+    """The profiler often stops just after a step has begun."""
+    step = trace.host.step
+    events = np.bincount(step[step >= 0], minlength=len(trace.steps))
+    is_cut_off = len(events) > 1 and events[-1] < 0.25 * events[:-1].min()
+    return len(events) - 1 - int(is_cut_off)
+
+
+def _churns(trace: Trace) -> bool:
+    host = trace.host
+    frees = host.matching(vocabulary.FREE)
+    if not frees.any():
+        return False
+    mallocs = host.matching(vocabulary.MALLOC)
+    last = _last_whole_step(trace) if trace.steps else 0
+    if last > 0:
+        later = np.arange(1, last + 1)
+        both = np.isin(later, host.step[frees]) & np.isin(later, host.step[mallocs])
+        return bool(both.mean() >= 0.5 and both[-2:].any() and len(np.unique(host.step[frees])) > 1)
+    # Tuning a convolution or a compiled kernel frees memory too, and without steps it cannot be seen to stop.
+    frees &= ~host.within(host.matching(vocabulary.CONVOLUTION) | host.matching(vocabulary.COMPILATION))
+    thirds = np.quantile(host.start, [1 / 3, 2 / 3])
+    throughout = all(
+        len(np.unique(thirds.searchsorted(host.start[calls]))) == 3 for calls in (frees, mallocs)
+    )
+    return throughout and int(frees.sum()) >= _MIN_CHURN_FREES
+
+
+def _stalls(trace: Trace, busy: Intervals, churns: bool) -> Intervals:
+    """Time in which the device waits for something that happens once."""
+    host = trace.host
+    calls = host.kind == RUNTIME
+    if not calls.any():
+        return Intervals.union()
+    allocating = host.matching(vocabulary.MALLOC) | host.matching(vocabulary.FREE)
+    long = host.duration > _STALL_NS
+    long[long] = host.duration[long] - busy.between(host.start[long], host.end[long]) > _STALL_NS
+    blocking = host.matching(vocabulary.SYNC_CALL) | host.matching(vocabulary.MEMCPY_CALL)
+    stalled = _one_off(trace, long & calls & ~blocking & ~(allocating & churns))
+    stalled |= _slow_first_calls(trace, long, calls)
+    # The op around a stalled call is setting up as well.
+    ops = host.outermost(vocabulary.aten_ops(host)) & host.containing(stalled)
+    return Intervals.of(host, stalled | ops | (allocating & (not churns))) - busy
+
+
+def _one_off(trace: Trace, calls: Mask) -> Mask:
+    """Without the calls that stall in most steps."""
+    host, calls = trace.host, calls.copy()
+    for name in np.unique(host.name[calls]):
+        same = calls & (host.name == name)
+        if len(np.unique(host.step[same])) > max(len(trace.steps) / 2, 1):
+            calls &= ~same
+    return calls
+
+
+def _slow_first_calls(trace: Trace, long: Mask, calls: Mask) -> Mask:
+    """Device ops that are slow in themselves at their first call only: heuristics, or the profiler's own set-up."""
+    host = trace.host
+    on_device = vocabulary.aten_ops(host) & host.containing(calls) | host.matching(r"^aten::empty")
+    nested = host.parent >= 0
+    own = host.duration - np.bincount(host.parent[nested], host.duration[nested], len(host))
+    slow = long & on_device & (own > _STALL_NS) & (host.step <= 0)
+    for name in np.unique(host.name[slow]):
+        same = host.name == name
+        later = same & (host.start > host.start[same & slow].max())
+        repeats = np.bincount(host.arguments[same & slow]).max() > 1
+        if repeats or (later.any() and np.median(own[later]) > _STALL_NS / 4):
+            slow &= ~same
+    result: Mask = slow
+    return result
+
+
+def _with_cold_prefix(stalls: Intervals, start: int) -> Intervals:
+    cold = stalls.end[stalls.lengths > _COLD_START_NS]
+    if not len(cold):
+        return stalls
+    return stalls | Intervals.union([start], [cold[-1]])
+
+
+def _unrecorded_work(trace: Trace) -> Intervals:
+    """A first kernel that starts long after its launch waited for work from before the recording."""
+    device = trace.device
+    if (
+        not len(device)
+        or device.launch[0] < 0
+        or device.start[0] - trace.host.end[device.launch[0]] < _STALL_NS
+    ):
+        return Intervals.union()
+    return Intervals.union([trace.start], [device.start[0]])
