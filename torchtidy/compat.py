@@ -56,3 +56,177 @@ def graph_break_reasons() -> list[Any]:
 def foreach(name: str) -> Any:
     """The multi-tensor form of an op, such as "lerp_", or None."""
     return getattr(torch, f"_foreach_{name}", None)
+
+
+def schema_text(overload: Any) -> str:
+    return str(overload._schema)
+
+
+def is_operator(target: Any) -> bool:
+    """Whether an FX target is one of `torch.ops`, with or without its overload."""
+    return isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether a `torch.func` transform or functionalization wraps this tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor)
+
+
+def is_fake(tensor: Any) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def fake_mode(shape_env: Any = None) -> Any:
+    return torch._subclasses.FakeTensorMode(shape_env=shape_env, allow_non_fake_inputs=True)
+
+
+def dispatch_mode_base() -> Any:
+    return torch.utils._python_dispatch.TorchDispatchMode
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def dispatch_keys() -> tuple[Any, Any]:
+    """This thread's dispatcher state, for `forced_dispatch_keys`."""
+    return torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+
+
+def forced_dispatch_keys(keys: tuple[Any, Any]) -> Any:
+    return torch._C._ForceDispatchKeyGuard(*keys)
+
+
+class Hollow(torch.Tensor):
+    """A tensor with sizes and no data, on which only a dispatch mode can run ops."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, shape: Any, stride: Any, dtype: torch.dtype, device: str) -> Any:
+        return torch.Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+def symbol_hints(shape_env: Any) -> dict[Any, int]:
+    """The example's value of each size symbol."""
+    known = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return {symbol: int(value) for symbol, value in known.items() if value.is_Integer}
+
+
+def evaluate_size(expression: Any, symbols: dict[Any, Any]) -> Any:
+    """A sympy size computed with Python's operators, on numbers or on FX proxies."""
+    from torch.utils._sympy.interp import sympy_interp
+    from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    return sympy_interp(PythonReferenceAnalysis, symbols, expression)
+
+
+def mode_switches() -> dict[Any, str]:
+    """The calls by which Dynamo's graphs mark grad, inference and autocast regions."""
+    return {
+        torch._C._set_grad_enabled: "grad",
+        torch.autograd.grad_mode._enter_inference_mode: "inference",
+        torch.autograd.grad_mode._exit_inference_mode: "exit",
+        torch.amp.autocast_mode._enter_autocast: "autocast",
+        torch.amp.autocast_mode._exit_autocast: "exit",
+    }
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def aten_names() -> set[str]:
+    """The name of every ATen op, without its overload."""
+    qualified = torch._C._dispatch_get_all_op_names()
+    return {name[6:].partition(".")[0] for name in qualified if name.startswith("aten::")}
+
+
+def module_like(source: Any, graph: Any) -> Any:
+    """A GraphModule that runs `graph`, with the source's attributes, calling convention and tracer's notes."""
+    module = torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph())
+    module._modules.update(source._modules)
+    module._parameters.update(source._parameters)
+    module._buffers.update(source._buffers)
+    module._non_persistent_buffers_set.update(source._non_persistent_buffers_set)
+    module.meta.update(source.meta)
+    module.training = source.training
+    for name, attribute in vars(source).items():
+        if name not in vars(module) and name != "forward":
+            vars(module)[name] = attribute
+    graph.set_codegen(source.graph._codegen)
+    module.graph = graph
+    return module
+
+
+def add_observer(path: str) -> None:
+    """The public ExecutionTraceObserver would also put the process groups' configuration in the file."""
+    torch._C._profiler._add_execution_trace_observer(path)
+
+
+def enable_observer(enabled: bool) -> None:
+    if enabled:
+        torch._C._profiler._enable_execution_trace_observer()
+    else:
+        torch._C._profiler._disable_execution_trace_observer()
+
+
+def remove_observer() -> None:
+    torch._C._profiler._remove_execution_trace_observer()
+
+
+# Bound once, because the recorder calls them for every line.
+open_range = torch.autograd._record_function_with_args_enter
+close_range = torch.autograd._record_function_with_args_exit
+next_autograd_sequence = torch.autograd._get_sequence_nr
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def observe_this_thread(enabled: bool) -> None:
+    """Whether profilers and observers hear of this thread's ops."""
+    torch._C._autograd._enable_record_function(enabled)
+
+
+def is_profiler_enabled() -> bool:
+    return torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+
+
+def profiler_start_methods() -> list[tuple[type, str]]:
+    """What each of torch's profilers calls before it takes over, as (class, method name)."""
+    module = torch.autograd.profiler
+    return [(module.profile, "_prepare_trace"), (module.emit_nvtx, "__enter__"), (module.emit_itt, "__enter__")]
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def without_torch_function() -> Any:
+    """A context in which reading a tensor's attributes runs no subclass's or mode's code."""
+    return torch._C.DisableTorchFunction()
+
+
+def hide_from_dynamo(function: Any) -> Any:
+    """Keep torch.compile out of a function and all that it calls, without importing Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+# Where this entry of a module's `vars` is set, calling the module calls it instead. Copies and pickles omit it.
+MODULE_CALL_OVERRIDE = "_compiled_call_impl"
+
+
+def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)

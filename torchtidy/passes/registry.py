@@ -1,0 +1,55 @@
+"""Finds the passes: every concrete `Pass` in a module that is named after it."""
+
+import pkgutil
+from collections.abc import Iterable
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import torchtidy.passes
+from torchtidy.errors import unknown_name
+from torchtidy.passes.base import Pass
+
+# The order in which they run, again and again until none finds anything.
+_ORDER = (
+    "create-on-device",
+    "hoist-cat",
+    "reuse-results",
+    "avoid-materialization",
+    "split-cat",
+    "fuse-native",
+    "batch-linears",
+    "batch-chunk-ops",
+    "vectorize-loop",
+)
+
+
+@lru_cache(maxsize=1)
+def passes() -> dict[str, Pass[Any]]:
+    """Every pass by name, in the order in which they run."""
+    modules = {module.name for module in pkgutil.iter_modules(torchtidy.passes.__path__)}
+    found: dict[str, Pass[Any]] = {}
+    for name in _ORDER:
+        if (module_name := name.replace("-", "_")) in modules:
+            members = vars(import_module(f"torchtidy.passes.{module_name}")).values()
+            (kind,) = (member for member in members if isinstance(member, type) and _is_pass(member, name))
+            found[name] = kind()
+    return found
+
+
+def select_passes(only: Iterable[str] | None = None, disable: Iterable[str] = ()) -> list[Pass[Any]]:
+    wanted = passes() if only is None else _checked(only)
+    unwanted = _checked(disable)
+    return [each for name, each in passes().items() if name in wanted and name not in unwanted]
+
+
+def _is_pass(kind: type, name: str) -> bool:
+    return issubclass(kind, Pass) and getattr(kind, "name", None) == name
+
+
+def _checked(names: Iterable[str]) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed:
+        if name not in passes():
+            raise unknown_name("pass", str(name), passes())
+    return listed

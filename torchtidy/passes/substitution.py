@@ -1,0 +1,242 @@
+"""Whether one value can stand in for another without anyone being able to tell."""
+
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from torchtidy.dataflow.graph import Op, Value
+from torchtidy.passes.base import Declined
+from torchtidy.passes.lift import Lifted
+from torchtidy.passes.liveness import Edits
+from torchtidy.passes.metadata import NoMetadata, mapped
+
+# Autograd refuses an in-place change to what these return.
+_MULTI_VIEWS = frozenset(["chunk", "dsplit", "hsplit", "split", "split_with_sizes", "tensor_split", "unbind", "vsplit"])
+# Their backward needs none of their inputs.
+_SAVE_NO_INPUT = frozenset(
+    ["add", "add_", "cat", "clone", "concat", "concatenate", "contiguous", "copy_", "exp", "flatten", "flip", "hstack", "index_select", "log_softmax", "mean", "neg", "relu", "repeat", "reshape", "roll", "rsub", "sigmoid", "softmax", "stack", "sub", "sub_", "sum", "tanh", "to", "vstack"]
+)
+_READ_THE_LAYOUT = ("as_strided", "as_strided_copy", "as_strided_scatter")
+_LAYOUT_BUDGET = 2000  # ops through which other strides are followed before a copy is made instead
+
+
+@dataclass
+class Sharing:
+    """What the edits so far have done to the graph's storages and strides."""
+
+    groups: dict[int, frozenset[int]] = field(default_factory=dict)  # storages that have become one
+    restrided: set[Value] = field(default_factory=set)
+    copies: int = 0
+
+    def group(self, storage: int) -> frozenset[int]:
+        return self.groups.get(storage) or frozenset((storage,))
+
+
+class Substitution:
+    """Checks the replacements of one match, and makes a copy where sharing memory could be noticed."""
+
+    def __init__(self, lifted: Lifted, edits: Edits, earlier: Sharing, exact: bool) -> None:
+        self._lifted, self._graph, self._edits = lifted, lifted.graph, edits
+        self._exact = exact
+        self._dead = edits.dead()
+        self._earlier = earlier
+        self.sharing = Sharing()
+        self.changes_bits = False
+        self._facts: dict[tuple[str, int], bool] = {}
+
+    def check(self, old: Value, new: Value) -> bool:
+        """Whether `new` can serve as it is. If not, a copy of it can. Raises where nothing can."""
+        readers = [user for user in old.users if user not in self._dead]
+        if readers and self._edits.position(new.producer) > self._edits.position(readers[0]):
+            raise Declined(f"{readers[0].name} needs a result before all that replaces it is computed")
+        if not readers and not old.escapes:
+            return True
+        if old.storage == new.storage:
+            return self._check_same_memory(old, new)
+        self._require_no_alias_is_lost(old)
+        if self._sharing_shows(old, new) or not self._layout_serves(old, new):
+            return False
+        merged = self._group(old.storage) | self._group(new.storage)
+        if new.producer not in self._edits.emitted or len(merged) < 64 or self._is_returned(old.storage):
+            self.sharing.groups.update(dict.fromkeys(merged, merged))
+        return True
+
+    def _group(self, storage: int) -> frozenset[int]:
+        return self.sharing.groups.get(storage) or self._earlier.group(storage)
+
+    def _values(self, storage: int) -> list[Value]:
+        return self._graph.aliases(Value((), (), "", "", storage))
+
+    def _fact(self, name: str, storage: int, test: Callable[[Value], bool]) -> bool:
+        if (name, storage) not in self._facts:
+            self._facts[name, storage] = any(map(test, self._values(storage)))
+        return self._facts[name, storage]
+
+    def _is_returned(self, storage: int) -> bool:
+        return self._fact("returned", storage, self._lifted.returned.__contains__)
+
+    def _is_outside(self, storage: int) -> bool:
+        constants = (value.storage for value in self._edits.constants)
+        return storage in self._lifted.outside or storage in constants
+
+    def _is_saved(self, storage: int) -> bool:
+        return self._fact("saved", storage, lambda value: any(map(self._saves_inputs, value.users)))
+
+    def _saves_inputs(self, op: Op) -> bool:
+        if op in self._dead or not op.grad_enabled or not any(value.requires_grad for value in op.outputs):
+            return False
+        is_view = not op.writes and op.output.storage == op.inputs[0].storage
+        is_scaling = op.name in ("mul", "div") and len(op.inputs) == 1 and op.args["self"] is op.inputs[0]
+        return not (is_view or is_scaling or op.name in _SAVE_NO_INPUT)
+
+    def _is_written(self, storages: Iterable[int], after: Op | None) -> bool:
+        return any(
+            writer not in self._edits.erased
+            for storage in storages
+            for writer in reversed(self._graph.writers(self._values(storage)[0], after))
+        )
+
+    def _check_same_memory(self, old: Value, new: Value) -> bool:
+        is_changed = self._is_written([old.storage], old.producer)
+        is_seen = any(view in self._lifted.returned for view in self._views(old))
+        if old.requires_grad and (is_changed or is_seen) and _is_multi_view(new) and not _is_multi_view(old):
+            raise Declined(
+                "a view is changed in place or returned, which autograd forbids for a split's pieces"
+            )
+        if self._layout_serves(old, new):
+            return True
+        if is_changed or is_seen:
+            raise Declined("a view would get other strides")
+        return False
+
+    def _views(self, value: Value) -> list[Value]:
+        """The value and the views taken from it."""
+        found = [value]
+        for view in found:
+            found.extend(out for user in view.users for out in user.outputs if out.storage == value.storage)
+        return found
+
+    def _require_no_alias_is_lost(self, old: Value) -> None:
+        if old.producer is None:
+            raise Declined("an input of the graph cannot be replaced")
+        views = set(self._views(old)) if len(self._graph.aliases(old)) > 1 else {old}
+        if len(views) == len(self._graph.aliases(old)):
+            return
+        is_outside = self._is_outside(old.storage)
+        is_changed = self._is_written([old.storage], old.producer)
+        is_seen = not views.isdisjoint(self._lifted.returned)
+        if not (is_outside or is_changed or is_seen):
+            if not any(op.writes and op.writes[0].storage == old.storage for op in self._edits.erased):
+                return
+        others = [alias for alias in self._graph.aliases(old) if alias not in views]
+        if is_outside and any(op.writes and op.writes[0].storage == old.storage for op in self._edits.erased):
+            return  # the pass has taken over the writes, and answers for them
+        if is_changed and (is_outside or any(self._is_read_later(alias, old.producer) for alias in others)):
+            raise Declined("a piece shares memory with a tensor that is changed in place later")
+        if is_seen and (
+            is_outside
+            or any(alias in self._lifted.returned and alias not in self._edits.replaced for alias in others)
+        ):
+            raise Declined("a returned view would no longer share memory with its base")
+
+    def _is_read_later(self, value: Value, since: Op) -> bool:
+        return value.escapes or any(
+            user.index > since.index and user not in self._dead for user in value.users
+        )
+
+    def _sharing_shows(self, old: Value, new: Value) -> bool:
+        mine, theirs = self._group(old.storage), self._group(new.storage)
+        # Even a write after the last read counts: backward would find its saved tensor changed.
+        if self._is_written(mine | theirs, old.producer):
+            return True
+        if any(op.writes and op.writes[0].storage in theirs for op in self._later_emitted(old, new)):
+            return True
+        is_returned = any(map(self._is_returned, mine))
+        is_reachable = any(self._is_outside(storage) or self._is_returned(storage) for storage in theirs)
+        if is_returned and (is_reachable or (new.requires_grad and self._belongs_to_autograd(new, theirs))):
+            return True
+        is_constant = new in self._edits.constants
+        return is_reachable and not is_constant and any(map(self._is_saved, mine))
+
+    def _later_emitted(self, old: Value, new: Value) -> Iterable[Op]:
+        since = max(self._edits.position(old.producer), self._edits.position(new.producer))
+        return (op for op in self._emitted_writers() if self._edits.position(op) > since)
+
+    def _emitted_writers(self) -> list[Op]:
+        if not hasattr(self, "_writers"):
+            self._writers = [op for op in self._edits.emitted if op.writes]
+        return self._writers
+
+    def _belongs_to_autograd(self, new: Value, storages: Iterable[int]) -> bool:
+        """Whether backward would fail if the caller changed this value in place."""
+        source = new
+        while source.producer and source.producer.inputs and source.producer.inputs[0].storage == new.storage:
+            source = source.producer.inputs[0]
+        producer = source.producer
+        if _is_multi_view(new) or any(map(self._is_saved, storages)):
+            return True
+        return producer is not None and producer not in self._edits.emitted and producer.name in _SAVE_RESULT
+
+    def _layout_serves(self, old: Value, new: Value) -> bool:
+        """Follow other strides through the graph until they are gone, and see that nothing depends on them."""
+        if old.offset != new.offset or not same_strides(old, new):
+            if any(user.name in _READ_THE_LAYOUT for view in self._views(old) for user in view.users):
+                return False
+        if same_strides(old, new):
+            return True
+        if self._exact:
+            return False
+        changed = {old: new}
+        queue = [(user.index, user) for user in old.users]
+        seen = set(old.users)
+        while queue:
+            _, op = heapq.heappop(queue)
+            outputs = op.outputs if op in self._dead else self._outputs_with(op, changed)
+            if outputs is None or len(seen) > _LAYOUT_BUDGET:
+                return False
+            for before, after in zip(op.outputs, outputs, strict=True):
+                if not same_strides(before, after):
+                    changed[before] = after
+                    for user in set(before.users) - seen:
+                        seen.add(user)
+                        heapq.heappush(queue, (user.index, user))
+        if not self._lifted.returned.isdisjoint(changed):
+            return False
+        self.sharing.restrided.update(changed)
+        self.changes_bits = True
+        return True
+
+    def _outputs_with(self, op: Op, changed: dict[Value, Value]) -> tuple[Value, ...] | None:
+        if op.opaque or op.random or op.writes or op.name in _READ_THE_LAYOUT:
+            return None
+        args = mapped(op.args, lambda leaf: changed.get(leaf, leaf) if isinstance(leaf, Value) else leaf)
+        try:
+            redone = self._lifted.metadata.complete(replace(op, args=args), self._lifted.modes[op])
+        except NoMetadata:
+            return None
+        # `reshape` and `contiguous` choose by the strides whether to share memory.
+        same_choice = all(
+            _is_view(before, op) == _is_view(after, redone)
+            for before, after in zip(op.outputs, redone.outputs, strict=True)
+        )
+        return redone.outputs if same_choice else None
+
+
+_SAVE_RESULT = frozenset(["exp", "log_softmax", "relu", "sigmoid", "softmax", "tanh", "sqrt", "rsqrt"])
+
+
+def same_strides(first: Value, second: Value) -> bool:
+    pairs = zip(first.shape, first.stride, second.stride, strict=True)
+    return 0 in first.shape or all(size == 1 or mine == theirs for size, mine, theirs in pairs)
+
+
+def _is_view(value: Value, op: Op) -> bool:
+    return any(value.storage == source.storage for source in op.inputs)
+
+
+def _is_multi_view(value: Value) -> bool:
+    while value.producer is not None and _is_view(value, value.producer):
+        if value.producer.name in _MULTI_VIEWS:
+            return True
+        value = value.producer.inputs[0]
+    return False
