@@ -42,7 +42,9 @@ class Value:
     requires_grad: bool = False
     is_number: bool = False  # a Python number that `item` read; it can be the `index` of a `select`
     is_parameter: bool = False
+    is_buffer: bool = False  # in a recording, a registered buffer of a module
     object_id: int | None = None  # in a recording, `id()` of a parameter
+    gradient_of: int | None = None  # in a recording, the `object_id` of the parameter whose `.grad` this is
     is_plain: bool = True  # false for sparse, nested and subclass tensors
     escapes: bool = False  # returned by an FX graph; a recording cannot tell
     name: str = ""
@@ -162,6 +164,11 @@ class Graph:
         first = 0 if after is None else bisect_right(writers, after.index, key=lambda op: op.index)
         last = len(writers) if before is None else bisect_left(writers, before.index, key=lambda op: op.index)
         return writers[first:last]
+
+    def last_writer(self, value: Value, before: Op) -> Op | None:
+        writers = self._writers_by_storage.get(value.storage, [])
+        position = bisect_left(writers, before.index, key=lambda op: op.index)
+        return writers[position - 1] if position else None
 
     @cached_property
     def _values_by_storage(self) -> dict[int, list[Value]]:

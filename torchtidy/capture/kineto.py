@@ -1,0 +1,60 @@
+"""One session of torch's profiler."""
+
+import mmap
+import tempfile
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from torchtidy import compat
+from torchtidy.capture.clock import active_accelerator
+from torchtidy.capture.quiet import filtered_stderr
+from torchtidy.trace.reader import read_trace
+from torchtidy.trace.trace import Trace
+
+
+class KinetoSession:
+    def __init__(self) -> None:
+        # Profiling a device that is not yet in use would initialise it, perhaps the wrong one, before a fork.
+        device = getattr(ProfilerActivity, (active_accelerator() or "cpu").upper(), ProfilerActivity.CPU)
+        # With shapes on, the profiler also keeps the addresses of tensors from being used again.
+        self._profiler = torch.profiler.profile(activities={ProfilerActivity.CPU, device}, record_shapes=True)
+        self._step: object | None = None
+        self._number = 0
+        self._unfinished: int | None = None
+        self._is_running = False
+
+    def start(self) -> None:
+        self._profiler.start()
+        self._is_running = True
+
+    def begin_step(self, number: int) -> None:
+        self._number = number
+        self._step = compat.open_range(f"ProfilerStep#{number}")
+
+    def end_step(self, *, is_whole: bool = True) -> None:
+        if self._step is not None:
+            compat.close_range(self._step)
+            self._step = None
+            self._unfinished = None if is_whole else self._number
+
+    def stop(self) -> None:
+        self.end_step(is_whole=False)
+        if self._is_running:
+            self._is_running = False
+            self._profiler.stop()
+
+    def read(self, folder: str) -> Trace:
+        path = Path(tempfile.mkdtemp(dir=folder), "trace.json")
+        with filtered_stderr():
+            self._profiler.export_chrome_trace(str(path))
+        if self._unfinished is not None:
+            _rename(path, f'"ProfilerStep#{self._unfinished}"', '"unfinished"')
+        return read_trace(path)
+
+
+def _rename(path: Path, old: str, new: str) -> None:
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as text:
+        while (start := text.find(old.encode(), 0)) >= 0:
+            text[start : start + len(old)] = new.ljust(len(old)).encode()

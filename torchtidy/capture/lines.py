@@ -1,0 +1,174 @@
+"""Follows Python through a step, and says each time that the line, and so the site of the next op, changes."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Callable, Mapping
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+import torch
+
+from torchtidy import compat
+from torchtidy.capture.roles import Role, role_of
+from torchtidy.capture.tracing import TraceHook, Tracer, frames_from, release_running
+from torchtidy.dataflow.graph import Phase
+from torchtidy.source import Frame, Site
+
+
+class Listener(Protocol):
+    def on_line(self, site: Site, phase: Phase) -> None: ...
+
+    def on_module(self, module: torch.nn.Module, *, outermost: bool) -> str:
+        """Returns the module's path."""
+
+    def on_backward_end(self) -> None: ...
+
+    def on_fault(self, error: Exception) -> None: ...
+
+
+class Scope:
+    """A call, known by the chain of calls that led to it. Each is made once, however often it runs."""
+
+    __slots__ = ("callees", "callers", "code", "is_nested", "module", "phase", "sites")
+
+    def __init__(
+        self, code: CodeType, callers: tuple[Frame, ...], module: str, phase: Phase, is_nested: bool
+    ) -> None:
+        self.code = code
+        self.callers = callers
+        self.module = module
+        self.phase = phase
+        self.is_nested = is_nested  # in a module or in compiled code
+        self.callees: dict[tuple[int, int, str], Scope] = {}
+        self.sites: dict[int, Site] = {}
+
+    def site(self, line: int) -> Site:
+        site = self.sites.get(line)
+        if site is None:
+            frame = Frame(self.code.co_filename, line, self.code.co_name)
+            site = self.sites[line] = Site((frame, *self.callers), self.module)
+        return site
+
+
+class LineFollower:
+    def __init__(self, listener: Listener, watched: Mapping[CodeType, Callable[[FrameType], None]]) -> None:
+        self.listener = listener
+        self.is_active = False
+        self.current: _Call | None = None
+        self._watched = watched
+        self._hook = TraceHook(self._on_call)
+        self._roles: dict[int, tuple[Role, Phase | None, CodeType]] = {}
+        self._in_setup = False
+
+    def start(self) -> None:
+        self.is_active = True
+        for frame in reversed(list(frames_from(sys._getframe(1)))):
+            role, phase, _ = self._role(frame)
+            if role is Role.FOLLOWED:
+                call = self._enter(frame, role, phase)
+                self._hook.trace_running(frame, call.on_event)
+        if self.current is not None:
+            self.current.announce()
+        self._hook.install()
+
+    def stop(self) -> bool:
+        """False where another tool took the trace function over, so that later lines were not seen."""
+        self.is_active = False
+        self.current = None
+        self._end_setup(None, "return", None)
+        followed = self._hook.remove()
+        release_running(sys._getframe(), lambda tracer: isinstance(getattr(tracer, "__self__", 0), _Call))
+        return followed
+
+    def _role(self, frame: FrameType) -> tuple[Role, Phase | None, CodeType]:
+        # By id, as hashing code is slow. Holding the code keeps that id from being used again.
+        code = frame.f_code
+        if id(code) not in self._roles:
+            self._roles[id(code)] = (*role_of(frame), code)
+        return self._roles[id(code)]
+
+    @compat.hide_from_dynamo
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Tracer | None:
+        if self._in_setup or not self.is_active:
+            return None
+        try:
+            role, phase, code = self._role(frame)
+            if role is Role.PLUMBING:
+                return None
+            if role is Role.SETUP:
+                self._in_setup = True
+                compat.observe_this_thread(False)
+                return self._end_setup
+            if phase == "backward" and code in self._watched:
+                self._watched[code](frame)
+            return self._enter(frame, role, phase).on_event
+        except Exception as error:
+            self.listener.on_fault(error)
+            return None
+
+    @compat.hide_from_dynamo
+    def _end_setup(self, frame: FrameType | None, event: str, arg: Any) -> None:
+        if event == "return" and self._in_setup:
+            self._in_setup = False
+            compat.observe_this_thread(True)
+
+    def _enter(self, frame: FrameType, role: Role, phase: Phase | None) -> _Call:
+        caller = self.current
+        if caller is None:
+            scope = Scope(frame.f_code, (), "", phase or "forward", False)
+        else:
+            outer, line, module = caller.scope, caller.line, caller.scope.module
+            if role is Role.MODULE_CALL:
+                module = self.listener.on_module(frame.f_locals["self"], outermost=not outer.is_nested)
+            key = line, id(frame.f_code), module
+            if key not in outer.callees:
+                callers = outer.site(line).frames if caller.is_followed else outer.callers
+                inherited = "forward" if _calls_closure(outer, line) else outer.phase
+                is_nested = outer.is_nested or role is not Role.FOLLOWED
+                outer.callees[key] = Scope(frame.f_code, callers, module, phase or inherited, is_nested)
+            scope = outer.callees[key]
+        self.current = _Call(self, scope, caller, frame.f_lineno or 0, role is Role.FOLLOWED)
+        return self.current
+
+
+class _Call:
+    """One running frame. It holds no reference to the frame, which would keep its tensors alive."""
+
+    __slots__ = ("caller", "follower", "is_followed", "line", "scope")
+
+    def __init__(
+        self, follower: LineFollower, scope: Scope, caller: _Call | None, line: int, is_followed: bool
+    ) -> None:
+        self.follower = follower
+        self.scope = scope
+        self.caller = caller
+        self.line = line
+        self.is_followed = is_followed
+
+    @compat.hide_from_dynamo
+    def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
+        follower = self.follower
+        if not follower.is_active:
+            return
+        try:
+            if event == "line" and self.is_followed:
+                self.line = frame.f_lineno or self.line
+                self.announce()
+            elif event == "return":
+                caller = follower.current = self.caller
+                if caller is not None and caller.is_followed:
+                    caller.announce()
+                    if self.scope.phase == "backward" != caller.scope.phase:
+                        follower.listener.on_backward_end()
+        except Exception as error:
+            follower.listener.on_fault(error)
+
+    def announce(self) -> None:
+        self.follower.listener.on_line(self.scope.site(self.line), self.scope.phase)
+
+
+def _calls_closure(scope: Scope, line: int) -> bool:
+    """Lightning and L-BFGS run forward and backward from inside the optimizer's step."""
+    return scope.phase == "optimizer" and "closure(" in linecache.getline(scope.code.co_filename, line)

@@ -1,0 +1,86 @@
+"""What a piece of Python code is to the recorder."""
+
+import os
+import sys
+from enum import Enum, auto
+from types import FrameType
+
+import torch
+
+from torchtidy import compat
+from torchtidy.dataflow.graph import Phase
+from torchtidy.source import is_framework, is_library
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_COMPILERS = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
+_PLUMBING = (
+    "_VF.py",
+    "_dynamo/",
+    "_inductor/",
+    "_jit_internal.py",
+    "_ops.py",
+    "_subclasses/",
+    "autograd/grad_mode.py",
+    "autograd/profiler.py",
+    "overrides.py",
+    "profiler/",
+    "utils/_pytree.py",
+    "utils/data/sampler.py",
+)
+_MODULE_METHODS_WITH_OPS = ("zero_grad", "convert", "_apply", "_load_from_state_dict", "_save_to_state_dict")
+_PHASES: dict[tuple[str, str], Phase] = {
+    ("autograd/__init__.py", "backward"): "backward",
+    ("autograd/__init__.py", "grad"): "backward",
+    ("optim/optimizer.py", "wrapper"): "optimizer",
+    ("optim/optimizer.py", "zero_grad"): "optimizer",
+    ("nn/modules/module.py", "zero_grad"): "optimizer",
+    ("utils/data/dataloader.py", "__iter__"): "loader",
+    ("utils/data/dataloader.py", "__next__"): "loader",
+}
+
+
+class Role(Enum):
+    FOLLOWED = auto()  # its lines may run ops
+    PLUMBING = auto()  # any op in it is put down to its caller
+    MODULE_CALL = auto()
+    COMPILED_CALL = auto()
+    SETUP = auto()  # an import or a compilation, which is no part of a step
+
+
+def role_of(frame: FrameType) -> tuple[Role, Phase | None]:
+    """The role, and the phase that the code begins."""
+    code = frame.f_code
+    if code is compat.MODULE_CALL:
+        return Role.MODULE_CALL, None
+    if code.co_filename.startswith(_TORCH):
+        path = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
+        return _role_in_torch(path, code.co_name), _PHASES.get((path, code.co_name))
+    if code.co_name == "_find_and_load" and "importlib" in code.co_filename:
+        return Role.SETUP, None
+    if is_framework(code.co_filename) or (is_library(code.co_filename) and not _uses_torch(frame)):
+        return Role.PLUMBING, None
+    return Role.FOLLOWED, None
+
+
+def _role_in_torch(path: str, function: str) -> Role:
+    if path in _COMPILERS:
+        return Role.SETUP
+    if path == "_dynamo/eval_frame.py" and function == "compile_wrapper":
+        return Role.COMPILED_CALL
+    if path.startswith(_PLUMBING):
+        return Role.PLUMBING
+    if path == "nn/modules/module.py" and function not in _MODULE_METHODS_WITH_OPS:
+        return Role.PLUMBING
+    return Role.FOLLOWED
+
+
+def _uses_torch(frame: FrameType) -> bool:
+    """Whether a library's module imports anything of torch. Tokenizers and image decoders are not followed."""
+    for value in list(frame.f_globals.values()):
+        if type(value) is type(sys):
+            home = vars(value).get("__name__")
+        else:
+            home = vars(value).get("__module__") if issubclass(type(value), type) else None
+        if isinstance(home, str) and home.partition(".")[0] == "torch":
+            return True
+    return False

@@ -1,0 +1,229 @@
+"""Finds where one step ends and the next begins, where the user does not say.
+
+Optimizers and loaders are heard through the ranges that they open for profilers. Torch's global hooks would do
+harm: Dynamo traces them and compiles again once they go, and a hook on a module turns its fast path off.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from enum import IntEnum
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.profiler import record_function
+
+from torchtidy import compat
+from torchtidy.capture.clock import active_accelerator
+from torchtidy.capture.loops import Block
+from torchtidy.capture.patches import wrapped
+from torchtidy.capture.roles import Role, role_of
+from torchtidy.capture.tracing import TraceHook, frames_from
+
+_MOST_MODULES = 8
+_MOST_ROUNDS_TO_JOIN = (
+    10  # an optimizer that first steps later than this is a new stage, not part of the step
+)
+_SCOUT_S = 30.0
+
+
+class Signal(IntEnum):
+    """What marks the steps. Each outranks those before it."""
+
+    NONE = 0
+    MODULE = 1
+    LOADER = 2
+    OPTIMIZER = 3
+    EXPLICIT = 4
+
+
+class StepDetector:
+    """Calls `on_step(is_new_signal)` between steps. With a new signal, earlier steps were not real ones."""
+
+    def __init__(
+        self, on_step: Callable[[bool], None], on_fault: Callable[[Exception], None], block: Block | None
+    ) -> None:
+        self.signal = Signal.NONE
+        self._on_step = on_step
+        self._on_fault = on_fault
+        self._block = block
+        self._thread: int | None = threading.get_ident()
+        self._undo = ExitStack()
+        self._modules = ExitStack()
+        self._open_ranges: dict[int, record_function] = {}
+        self._optimizer_depth = 0
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._marker: Callable[[], object] = lambda: None  # the optimizer whose steps count
+        self._rounds = 0
+        self._seen: set[int] = set()  # datasets and modules
+        self._source: int | None = None  # the one of them that marks the steps
+        self._is_exhausted = False
+        self._scout = TraceHook(self._on_scouted_call)
+        self._scout_until = 0.0
+
+    def start(self) -> None:
+        self._undo.enter_context(wrapped(record_function, "__enter__", self._enter_range))
+        self._undo.enter_context(wrapped(record_function, "__exit__", self._exit_range))
+
+    def stop(self) -> None:
+        self._thread = None
+        self._scout.remove()
+        self._modules.close()
+        self._undo.close()
+        self._open_ranges.clear()
+
+    @property
+    def is_mid_step(self) -> bool:
+        """Whether what ran since the last signal is a step of its own. Loaders and modules begin theirs."""
+        return self.signal in (Signal.MODULE, Signal.LOADER) and not self._is_exhausted
+
+    def step(self, signal: Signal, *, is_new: bool = False) -> None:
+        if signal < self.signal:
+            return
+        is_new = is_new or signal > self.signal
+        self.signal = signal
+        self._scout.remove()
+        if signal > Signal.MODULE:
+            self._modules.close()
+        self._on_step(is_new)
+
+    def end_open_ranges(self) -> None:
+        """Before the profiler stops. A range that outlived it would write to its freed events."""
+        for opened in reversed(list(self._open_ranges.values())):
+            opened.__exit__(None, None, None)  # ending it a second time does nothing
+
+    def scout(self) -> None:
+        """Look out for the first module call, where no recorder is there to report it."""
+        if self.signal is Signal.NONE and not self._seen:
+            self._scout_until = monotonic() + _SCOUT_S
+            self._scout.install()
+
+    def on_outermost_module(self, module: torch.nn.Module) -> None:
+        """Have its next call end a step."""
+        if self.signal is not Signal.NONE or id(module) in self._seen or len(self._seen) >= _MOST_MODULES:
+            return
+        self._seen.add(id(module))
+        slots = vars(module)
+        before = slots.get(compat.MODULE_CALL_OVERRIDE)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            called = module
+            if not torch.compiler.is_compiling():
+                called = self._on_module_call(module, sys._getframe(1))
+            return before(*args, **kwargs) if before else compat.call_module(called, *args, **kwargs)
+
+        def restore() -> None:
+            if slots.get(compat.MODULE_CALL_OVERRIDE) is call:
+                del slots[compat.MODULE_CALL_OVERRIDE]
+                slots.update({compat.MODULE_CALL_OVERRIDE: before} if before else {})
+
+        slots[compat.MODULE_CALL_OVERRIDE] = call
+        self._modules.callback(restore)
+
+    @compat.hide_from_dynamo
+    def _on_scouted_call(self, frame: FrameType, event: str, arg: Any) -> None:
+        if frame.f_code is compat.MODULE_CALL:
+            self._scout.remove()
+            if not any(role_of(outer)[0] is Role.COMPILED_CALL for outer in frames_from(frame)):
+                self.on_outermost_module(frame.f_locals["self"])
+        elif monotonic() > self._scout_until:
+            self._scout.remove()
+
+    @compat.hide_from_dynamo
+    def _on_module_call(self, module: torch.nn.Module, caller: FrameType) -> torch.nn.Module:
+        called: torch.nn.Module = caller.f_locals.get("self", module)  # a DataParallel replica shares `vars`
+        if called is module:
+            self._guarded(self._module_called, module)
+        return called
+
+    def _module_called(self, module: torch.nn.Module) -> None:
+        if self.signal is Signal.NONE:
+            # With gradients on and no loop in the block itself, this is more likely a cell within one step.
+            if torch.is_grad_enabled() and not self._is_looping(at_any_depth=False):
+                return
+            self._source = id(module)
+        if self.signal <= Signal.MODULE and self._source == id(module):
+            self.step(Signal.MODULE)
+
+    def _enter_range(self, enter: Callable[..., Any], opened: record_function) -> Any:
+        if threading.get_ident() != self._thread:
+            return enter(opened)
+        name = str(opened.name)
+        if name.startswith("Optimizer.step#"):
+            self._optimizer_depth += 1
+        elif self.signal <= Signal.LOADER and name.startswith("enumerate(DataLoader)#"):
+            self._guarded(self._fetching, _self_of_caller())
+        self._open_ranges[id(opened)] = opened
+        return enter(opened)
+
+    def _exit_range(
+        self, leave: Callable[..., Any], opened: record_function, *raised: Any, **named: Any
+    ) -> Any:
+        result = leave(opened, *raised, **named)
+        if self._open_ranges.pop(id(opened), None) is None:
+            return result
+        name = str(opened.name)
+        if name.startswith("Optimizer.step#"):
+            self._optimizer_depth -= 1
+            if self._optimizer_depth == 0 and self.signal <= Signal.OPTIMIZER and not any(raised):
+                self._guarded(self._optimizer_stepped, _self_of_caller())
+        elif name.startswith("enumerate(DataLoader)#") and raised and raised[0] is StopIteration:
+            self._is_exhausted = self.signal is Signal.LOADER
+        return result
+
+    def _fetching(self, iterator: Any) -> None:
+        if iterator is None:
+            return
+        dataset = id(compat.loader_state(iterator).dataset)
+        if self.signal < Signal.LOADER:
+            if dataset not in self._seen:  # the first fetch begins the first step
+                self._seen.add(dataset)
+                return
+            self._source = dataset
+        if self._is_exhausted:  # the fetch that found the end has begun this step, whichever loader is next
+            self._is_exhausted, self._source = False, dataset
+        elif self._source == dataset:
+            self.step(Signal.LOADER)
+
+    def _optimizer_stepped(self, optimizer: Any) -> None:
+        if optimizer is None:
+            return
+        marker = self._marker()
+        is_new = False
+        if optimizer not in self._optimizers:
+            self._optimizers.add(optimizer)
+            if self.signal is Signal.NONE and not self._is_looping(at_any_depth=True):
+                return  # the block may be this one step, and what follows the optimizer belongs to it
+            if marker is None or self._rounds <= _MOST_ROUNDS_TO_JOIN:
+                # Of several, the last to join steps least often, so that its round holds the others.
+                is_new, marker = marker is not None, optimizer
+        if marker is None or marker is optimizer:
+            self._marker = weakref.ref(optimizer)
+            self._rounds += 1
+            self.step(Signal.OPTIMIZER, is_new=is_new)
+
+    def _is_looping(self, *, at_any_depth: bool) -> bool:
+        return self._block is None or self._block.is_looping(sys._getframe(), at_any_depth=at_any_depth)
+
+    def _guarded(self, handler: Callable[[Any], None], source: Any) -> None:
+        try:
+            if threading.get_ident() == self._thread and not compat.is_in_backward() and not _is_capturing():
+                handler(source)
+        except Exception as error:
+            self._on_fault(error)
+
+
+def _self_of_caller() -> Any:
+    """The optimizer or the loader's iterator that opened the range."""
+    for frame in frames_from(sys._getframe(2)):
+        if frame.f_globals.get("__name__") in ("torch.optim.optimizer", "torch.utils.data.dataloader"):
+            return frame.f_locals.get("self")
+    return None
+
+
+def _is_capturing() -> bool:
+    return active_accelerator() == "cuda" and torch.cuda.is_current_stream_capturing()
