@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from textwrap import indent
+from types import ModuleType
 from typing import NoReturn
 
 from torchtidy import __version__
@@ -43,10 +44,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
     _never_fail_to_encode()
     try:
-        return _dispatch(arguments)
+        command, args = parse(sys.argv[1:] if argv is None else argv)
+        return int(command.main(args))
     except TorchtidyError as error:
         from torchtidy.report.wording import one_line
 
@@ -60,20 +61,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _PIPE_CLOSED
 
 
-def _dispatch(arguments: list[str]) -> int:
+def parse(arguments: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
+    """The command that the arguments name, and its options."""
     if not arguments or arguments[0].startswith("-"):
         parser = _main_parser()
-        parser.parse_args(arguments)
-        parser.print_help(sys.stderr)
-        return _BAD_INPUT
+        parser.parse_args(arguments)  # answers --help and --version
+        parser.error(f"name a command: {', '.join(_COMMANDS)}")
     name, *rest = arguments
     if name not in _COMMANDS:
         raise unknown_name("command", name, _COMMANDS)
     command = import_module(f"torchtidy.cli.{name}")
     parser = _parser(f"torchtidy {name}", command.DESCRIPTION, command.EXAMPLES)
     command.add_arguments(parser)
-    exit_code: int = command.main(parser.parse_args(rest))
-    return exit_code
+    return command, parser.parse_args(rest)
 
 
 def _parser(prog: str, description: str, examples: str) -> _Parser:

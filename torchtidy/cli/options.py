@@ -1,7 +1,8 @@
 """The options of the commands that make a report."""
 
 import argparse
-import math
+
+from torchtidy.errors import TorchtidyError
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
@@ -55,12 +56,9 @@ def _slugs(text: str) -> list[str]:
 
 
 def _share(text: str) -> float:
-    """`5%`, `5` and `0.05` all mean a twentieth."""
+    from torchtidy.analysis.settings import parse_share
+
     try:
-        number = float(text.strip().removesuffix("%"))
-    except ValueError:
-        number = math.nan
-    share = number / 100 if "%" in text or number >= 1 else number
-    if not 0 <= share <= 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a share of a step, such as 5%")
-    return share
+        return parse_share("it", text)
+    except TorchtidyError as error:
+        raise argparse.ArgumentTypeError(error) from None

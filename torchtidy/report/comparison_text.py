@@ -48,7 +48,7 @@ def _saving(comparison: Comparison) -> str:
 def _caveats(comparison: Comparison) -> Iterator[str]:
     before, after = comparison.before, comparison.after
     if before.device != after.device:
-        yield f"the runs were on different devices: {before.device or 'unknown'} and {after.device or 'unknown'}"
+        yield f"the devices differ: {before.device or 'unknown'} and {after.device or 'unknown'}"
     if not (before.steps and after.steps):
         yield "a trace without steps is timed as a whole, so the times compare only if both did the same work"
 

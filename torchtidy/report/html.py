@@ -16,7 +16,7 @@ from torchtidy.report import catalog, html_text, wording
 _MOST_FINDINGS = 60
 _MOST_MINOR = 40
 _MOST_RANKS = 512
-_MOST_SPANS = 6000  # in the whole timeline
+_MOST_SPANS = 5000  # in the whole timeline
 
 
 def render(summary: Summary) -> str:

@@ -54,7 +54,7 @@ def manual(markdown: str) -> Markup:
 
 @cache
 def _markdown() -> MarkdownIt:
-    """Without raw HTML, links or images: a manual may come from a third party's pattern or a stored report."""
+    """Without raw HTML, links or images, since a manual may come from anyone's pattern."""
 
     def highlight(code: str, language: str, _attributes: str) -> str:
         body = python(code.rstrip()) if language == "python" else escape(code.rstrip())

@@ -41,7 +41,7 @@ def _opening(summary: Summary) -> Iterator[str]:
     if breakdown := summary.breakdown:
         shares = (f"{name} {wording.percent(share)}" for name, _, share in wording.parts(breakdown.parts_s))
         yield text(f"{wording.verdict(breakdown)} Time goes to: {', '.join(shares)}.")
-    about = [code(wording.short_path(summary.source)), *map(text, wording.subtitle(summary))]
+    about = [code(wording.file_name(summary.source)), *map(text, wording.subtitle(summary))]
     yield " · ".join(filter(None, about))
 
 
@@ -90,7 +90,8 @@ def _fix(finding: Finding) -> Iterator[str]:
 
 
 def _evidence(finding: Finding, summary: Summary) -> Iterator[str]:
-    yield f"**Estimate** ({finding.estimate}, {finding.evidence}). {text(wording.estimate_facts(finding, summary))}"
+    facts = text(wording.estimate_facts(finding, summary))
+    yield f"**Estimate** ({finding.estimate}, {finding.evidence}). {facts}"
     if finding.benchmark:
         times = (f"{wording.duration(time)} {name}" for name, time in wording.replay_times(finding.benchmark))
         yield f"**Replay:** {', '.join(times)} ({text('; '.join(wording.replay_facts(finding.benchmark)))})."

@@ -50,12 +50,12 @@ class Report:
     @property
     def findings(self) -> list[Finding]:
         """What is worth fixing, largest saving first."""
-        return self._summary.findings
+        return list(self._summary.findings)
 
     @property
     def minor(self) -> list[Finding]:
         """True matches that save less than the threshold."""
-        return self._summary.minor
+        return list(self._summary.minor)
 
     @property
     def skipped(self) -> list[Skipped]:

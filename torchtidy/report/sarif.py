@@ -113,7 +113,7 @@ def _repository_root() -> Path:
 
 
 def _fingerprints(findings: list[Finding]) -> list[str]:
-    """They survive lines that move and savings that change. Twins are numbered in the order of their lines."""
+    """They survive lines that move and savings that change. Twins are numbered from the top down."""
     seen: Counter[str] = Counter()
     fingerprints = [""] * len(findings)
     for index, finding in sorted(enumerate(findings), key=lambda entry: entry[1].line or 0):

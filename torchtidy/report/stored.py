@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -39,6 +39,10 @@ def _plain_number(value: Any) -> Any:
     return value.item()
 
 
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not a number")
+
+
 def _read_json(path: Path) -> Any:
     try:
         with path.open("rb") as file:
@@ -53,7 +57,7 @@ def _read_json(path: Path) -> Any:
     if raw.startswith((b"\x1f\x8b", b"\x28\xb5\x2f\xfd")):
         raise TorchtidyError(f"{path} is compressed, as traces are, and not a report: {hint}")
     try:
-        return json.loads(raw)  # from bytes, it copes with a BOM and with UTF-16
+        return json.loads(raw, parse_constant=_refuse)  # from bytes, it copes with a BOM and with UTF-16
     except (ValueError, RecursionError) as error:
         if b"schema_version" in raw[:200]:
             raise TorchtidyError(f"{path} is a damaged report: {error}") from None

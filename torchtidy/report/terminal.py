@@ -93,7 +93,7 @@ def render(summary: Summary, style: Style | None = None, *, saved: bool = False)
 
 
 def _opening(summary: Summary, style: Style) -> list[str]:
-    about = " · ".join(filter(None, [wording.short_path(summary.source), *wording.subtitle(summary)]))
+    about = " · ".join(filter(None, [wording.file_name(summary.source), *wording.subtitle(summary)]))
     lines = style.wrap(f"torchtidy: {about}", "dim", most=2)
     if breakdown := summary.breakdown:
         lines += style.wrap(wording.verdict(breakdown))

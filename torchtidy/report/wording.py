@@ -21,7 +21,7 @@ EVIDENCE = {
     "likely": "Inferred from profiler events, which hold no dataflow.",
 }
 
-# Control characters start terminal escapes, bidirectional marks reorder text, and surrogates cannot be encoded.
+# Control characters start terminal escapes, direction marks reorder text, and surrogates cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARY_PREFIX = re.compile(r"^.*[/\\](?:site|dist)-packages[/\\]")
 _LONGEST_LINE = 400
@@ -97,8 +97,10 @@ def location(finding: Finding) -> str:
 def location_notes(finding: Finding) -> list[str]:
     """What helps to find the code, beyond its file and line."""
     notes = []
-    if finding.function and finding.file:
-        notes.append(f"{'in' if finding.line_is_exact else 'somewhere in'} {finding.function}")
+    if finding.file and not finding.line_is_exact:
+        notes.append(f"somewhere in {finding.function or 'the function that starts there'}")
+    elif finding.file and finding.function not in (None, "<module>"):
+        notes.append(f"in {finding.function}")
     if finding.module and finding.file:
         notes.append(f"module {finding.module}")
     if finding.user_file and (finding.user_file, finding.user_line) != (finding.file, finding.line):
@@ -241,14 +243,18 @@ def replay_facts(benchmark: Benchmark) -> list[str]:
 
 def estimate_facts(finding: Finding, summary: Summary) -> str:
     """How often it happens, what it costs, and where the saving comes from."""
-    facts = [f"{counted(finding.count, 'time')} per {period(summary)}"]
+    facts = [f"{'once' if finding.count == 1 else counted(finding.count, 'time')} per {period(summary)}"]
     if finding.cost_s:
         facts.append(f"costing {duration(finding.cost_s)}")
     text = sentence(", ".join(facts))
     if finding.saving_range_s:
         low, high = map(duration, finding.saving_range_s)
         text += f" The saving lies between {low} and {high}." if low != high else ""
-    return f"{text} {sentence(finding.basis or ESTIMATE[finding.estimate])}"
+    return f"{text} {_basis(finding)}"
+
+
+def _basis(finding: Finding) -> str:
+    return sentence(f"{finding.estimate}: {finding.basis}") if finding.basis else ESTIMATE[finding.estimate]
 
 
 def verdict(breakdown: Breakdown) -> str:

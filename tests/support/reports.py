@@ -1,0 +1,103 @@
+"""Summaries and traces for the tests of reports and commands. Their figures are made up."""
+
+from tests.support.trace_builder import TraceBuilder
+from torchtidy.analysis.finding import Benchmark, Finding, Skipped, SourceLine
+from torchtidy.analysis.summary import Breakdown, Lane, RankRow, StepView, Summary
+
+FILE = "/home/someone/secret project/model.py"
+STATEMENT = "joined = torch.cat(pieces, dim=1)"
+
+
+def finding(pattern="split-cat", *, line=20, statement=STATEMENT, **changed):
+    """With `statement=None` it has no source, as from a saved trace."""
+    texts = [
+        f"    before = prepare({statement!r:.9})",
+        f"    {statement}",
+        f"    after = finish({statement!r:.9})",
+    ]
+    fields = {
+        "title": f"Title of {pattern}",
+        "message": "The pieces of one `chunk` are joined again.",
+        "fix": "joined = x",
+        "safety": "exact",
+        "evidence": "proven",
+        "file": FILE,
+        "line": line,
+        "function": "forward",
+        "source": [SourceLine(line + at, text) for at, text in enumerate(texts, -1)] if statement else [],
+        "saving_s": 0.02,
+        "speedup": 1.25,
+        "estimate": "measured",
+        "spans": [(0.01, 0.02)],
+    }
+    return Finding(pattern=pattern, **fields | changed)
+
+
+def summary(*findings, **changed):
+    fields = {
+        "step_time_s": 0.1,
+        "steps": 3,
+        "kernels": 0,
+        "findings": list(findings),
+        "total_saving_s": sum(it.saving_s for it in findings),
+        "source": "train.py",
+        "device": "CPU",
+    }
+    return Summary(**fields | changed)
+
+
+def full_summary():
+    """One with something in every section."""
+    breakdown = Breakdown(
+        verdict="sync-bound",
+        reason="The device idles for 40% of the step.",
+        parts_s={"compute": 0.05, "copies": 0.0, "communication": 0.01, "idle": 0.04},
+        idle_s={"sync": 0.04},
+    )
+    return summary(
+        finding(
+            fix_pass="split-cat",
+            pass_saving_s=0.015,
+            graph_before="pieces = chunk(x, 4)\njoined = cat(pieces)",
+            graph_after="joined = alias(x)",
+            benchmark=Benchmark(device="Some CPU", before_s=0.03, after_s=0.01, pass_after_s=0.015),
+            bench_command="torchtidy bench --report report.json",
+            saving_range_s=(0.019, 0.021),
+        ),
+        finding(
+            "host-sync",
+            line=7,
+            statement="total += loss.item()",
+            saving_s=0.01,
+            count=50,
+            safety="changes-training",
+            ranks=[0, 1],
+        ),
+        minor=[finding("zero-grad-fill", line=30, statement="optimizer.zero_grad(False)", saving_s=0.001)],
+        skipped=[Skipped("fp32-matmul", "needs shapes: record with `record_shapes=True`")],
+        warnings=["The file was cut short."],
+        breakdown=breakdown,
+        step_view=StepView(0, 0.12, [Lane("host", [(0.0, 0.05, "forward"), (0.05, 0.06, "backward")])]),
+        ranks=[
+            RankRow(
+                rank=rank, step_time_s=0.1, steps=3, kernels=9, breakdown=breakdown, is_straggler=rank == 1
+            )
+            for rank in range(2)
+        ],
+        manuals={"split-cat": "Pieces joined again.\n\n## Fix\n\n```python\n# keep it\nx = x\n```"},
+    )
+
+
+def starved_job(*, wait_us=6000, file="train.py", **options):
+    """A GPU job whose loader has no workers. With `world_size`, its ranks meet in an all-reduce."""
+    job = TraceBuilder(**options)
+    for _ in job.steps(3):
+        with job.frame(file, 12, "train"):
+            with job.span("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"):
+                job.python(wait_us)
+            for _ in range(4):
+                job.op("aten::conv2d", kernel="conv_fprop_f16", device_us=2000, shapes=[[64, 3, 32, 32]])
+            if "world_size" in options:
+                job.all_reduce(100)
+            job.item()
+    return job
