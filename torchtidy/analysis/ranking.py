@@ -46,7 +46,7 @@ def finding_of(cause: Cause, estimate: Estimate, view: StepView | None) -> Findi
         finding.source = _source_around(statement)
     if user is not None and user != statement:
         finding.user_file, finding.user_line = user.file, user.line
-    _keep_within_step(finding, run.step_time_s)
+    keep_within_step(finding, run.step_time_s)
     return finding
 
 
@@ -66,7 +66,7 @@ def total_saving_s(ranked: Iterable[tuple[Cause, Finding]], run: Run) -> float:
     return total
 
 
-def _keep_within_step(finding: Finding, step_s: float) -> None:
+def keep_within_step(finding: Finding, step_s: float) -> None:
     def limited(seconds: float) -> float:
         return float(min(max(seconds, 0.0), LARGEST_SHARE * step_s))
 

@@ -33,6 +33,28 @@ class StepView(Struct):
     lanes: list[Lane]
 
 
+class Collectives(Struct):
+    """A rank's collectives as columns, in the order in which they began."""
+
+    kinds: list[tuple[str, str]] = []  # each distinct process group and operation
+    kind: list[int] = []
+    step: list[int] = []  # the step's number, or -1 in a trace without steps
+    end_ns: list[int] = []  # on the wall clock
+    duration_ns: list[int] = []
+    exposed_ns: list[int] = []  # what nothing else of this rank's overlapped
+    lead_up: list[str] = []  # what the host did most since it issued the collective before
+
+
+class RankDetail(Struct, kw_only=True):
+    """What one rank brings to a comparison with the others. A merged report leaves it out."""
+
+    world_size: int | None = None
+    start_ns: int = 0  # on the wall clock
+    collectives: Collectives
+    activities_s: dict[str, float] = {}  # its largest annotations, ops and kernels, which may nest
+    functions_s: dict[str, float] = {}  # its largest Python functions, as `file(line): name`
+
+
 class RankRow(Struct, kw_only=True):
     rank: int
     step_time_s: float
@@ -42,6 +64,7 @@ class RankRow(Struct, kw_only=True):
     breakdown: Breakdown | None = None
     wait_s: float = 0.0  # in collectives, for a later rank
     is_straggler: bool = False
+    detail: RankDetail | None = None
 
 
 class Summary(Struct, kw_only=True):

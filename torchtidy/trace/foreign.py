@@ -7,6 +7,7 @@ from torchtidy.errors import TorchtidyError
 SNIFF_BYTES = 1 << 16
 _EXPORT = "save one with prof.export_chrome_trace(path)"
 REPORT = "a torchtidy report"
+NOT_JSON = _BINARY, _TEXT = "binary data", "text other than JSON"
 
 # What it starts with or holds, what it is, and what to do instead.
 _KINDS = [
@@ -39,10 +40,7 @@ class NotATrace(TorchtidyError):
 
     def __init__(self, path: str, kind: str, advice: str = _EXPORT) -> None:
         super().__init__(f"{path} is {kind}, not a profiler trace: {advice}")
-        self.path, self.kind, self.advice = path, kind, advice
-
-    def __reduce__(self) -> tuple[type["NotATrace"], tuple[str, str, str]]:
-        return NotATrace, (self.path, self.kind, self.advice)
+        self.kind = kind
 
 
 def recognize(path: str, start: bytes) -> NotATrace | None:
@@ -55,7 +53,7 @@ def recognize(path: str, start: bytes) -> NotATrace | None:
 def describe(path: str, start: bytes) -> NotATrace:
     """The error for a file in which no events were found."""
     kinds = {b"{": 'JSON with no "traceEvents" list', b"[": "a list that holds no events"}
-    other = "binary data" if b"\0" in start[:SNIFF_BYTES] else "text other than JSON"
+    other = _BINARY if b"\0" in start[:SNIFF_BYTES] else _TEXT
     if re.fullmatch(rb'\s*(?:null|true|false|-?\d[\d.]*|".*")\s*', start[:SNIFF_BYTES]):
         other = "a single JSON value"
     return recognize(path, start) or NotATrace(path, kinds.get(start.lstrip()[:1], other))

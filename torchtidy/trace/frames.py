@@ -80,12 +80,12 @@ def _site(names: Iterable[str], *, exact: bool) -> Site:
     for name in names:
         if name.startswith(_MODULE):
             modules.append(name.removeprefix(_MODULE))
-        elif frame := _parse_frame(name):
+        elif frame := parse_frame(name):
             frames.append(frame)
     return Site(tuple(frames), ".".join(reversed(modules)), exact)
 
 
 @lru_cache(maxsize=16384)
-def _parse_frame(name: str) -> Frame | None:
+def parse_frame(name: str) -> Frame | None:
     found = _FRAME.fullmatch(name)
     return Frame(found[1].translate(_SEPARATORS), int(found[2]), found[3]) if found else None

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-HEADER_KEYS = ("schemaVersion", "deviceProperties", "computeProperties", "distributedInfo", "baseTimeNanoseconds")
+HEADER_KEYS = (
+    "schemaVersion",
+    "deviceProperties",
+    "computeProperties",
+    "distributedInfo",
+    "baseTimeNanoseconds",
+)
 
 
 class Device(NamedTuple):

@@ -6,13 +6,13 @@ import codecs
 import gzip
 import io
 import os
-import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from torchtidy.errors import TorchtidyError
+from torchtidy.trace.progress import progress_bar
 
 BLOCK_BYTES = 1 << 19
 MAX_TEXT_BYTES = 32 << 30
@@ -49,7 +49,8 @@ class TextStream:
         size = os.fstat(file.fileno()).st_size if file.seekable() else 0
         if size > MAX_TEXT_BYTES:
             raise self._too_large()
-        bar = stack.enter_context(self._bar(size)) if self._progress and size and _is_watched() else None
+        label = f"Reading {os.path.basename(self.path)}"
+        advance_to = stack.enter_context(progress_bar(label, size, "B", wanted=self._progress))
         total = 0
         for block in self._decompressed(file, stack):
             total += len(block)
@@ -60,8 +61,7 @@ class TextStream:
                 raise TorchtidyError(
                     f"{self.path} expands to over {MAX_EXPANSION} times its size, which is past the limit"
                 )
-            if bar is not None:
-                bar.update(consumed - bar.n)
+            advance_to(consumed)
             yield block
 
     def _decompressed(self, source: Any, stack: ExitStack) -> Iterator[bytes]:
@@ -94,18 +94,8 @@ class TextStream:
             return stack.enter_context(io.BufferedReader(reader))
         return source
 
-    def _bar(self, size: int) -> Any:
-        from tqdm import tqdm
-
-        label = f"Reading {os.path.basename(self.path)}"
-        return tqdm(desc=label, total=size, unit="B", unit_scale=True, leave=False, delay=0.5)
-
     def _too_large(self) -> TorchtidyError:
         return TorchtidyError(f"{self.path} is over the limit of {MAX_TEXT_BYTES >> 30} GiB: {_SIZE_ADVICE}")
-
-
-def _is_watched() -> bool:
-    return sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:

@@ -1,6 +1,7 @@
 """How events relate: which lies inside which, who launched what, and which op a backward node undoes."""
 
 from array import array
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def nest(thread: Column, start: Column, end: Column, is_leaf: Mask | None = None
     needs = start - (start == end)
     reach = end if is_leaf is None else np.where(is_leaf, -1, end)
     edges = [0, *(np.flatnonzero(np.diff(thread)) + 1).tolist(), len(start)]
-    for first, last in zip(edges, edges[1:], strict=False):
+    for first, last in pairwise(edges):
         stack: list[tuple[int, int]] = []
         parent, parent_end = -1, _FOREVER
         for low in range(first, last, _CHUNK):

@@ -1,0 +1,222 @@
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtidy.analysis.finding import Finding
+from torchtidy.analysis.pattern import Skip
+from torchtidy.analysis.ranks import ALL_KERNELS, MOST_ACTIVITIES, ONE_KERNEL
+from torchtidy.analysis.ranks_job import Floats, Job, JobPattern
+from torchtidy.trace.frames import parse_frame
+
+_NOISE = 0.01  # of a step
+_ENOUGH_STEPS = 3
+_WORTH_NAMING = 0.25  # of the delay
+_MOST_NAMED = 8
+
+
+class Straggler(JobPattern):
+    """One rank reaches the collectives late, and all the others wait for it.
+
+    ## Why it is slow
+
+    A collective cannot finish until its last rank has joined, so the job runs at the pace of its slowest
+    rank. In the other ranks' profiles that looks like slow communication, while the late rank has the
+    shortest collectives of all. Common causes are work that only one rank does, longer samples or slower
+    storage on one rank, and a throttled or shared device.
+
+    ## Example
+
+    ```python
+    loss.backward()
+    optimizer.step()
+    if rank == 0:
+        log_histograms(model)
+    ```
+
+    ## Fix
+
+    Do one rank's extra work rarely, or off the training thread, and give every rank batches of equal cost.
+
+    ```python
+    loss.backward()
+    optimizer.step()
+    if rank == 0 and step % 500 == 0:
+        log_histograms(model)
+    ```
+
+    The finding names what the late rank spends more time on than the others do. It needs the files of
+    several ranks, given to `torchtidy analyze` together. A rank that is late in only some of the steps is
+    not reported.
+    """
+
+    slug = "straggler"
+    title = "Ranks wait for a straggler"
+
+    def compare(self, job: Job) -> Iterator[Finding]:
+        if not job.waits.step_count:
+            raise Skip(
+                "no collective could be matched between the ranks: record the same steps on every rank"
+            )
+        late, lead_s = _latest_ranks(job)
+        alone_s = _waited_for_alone_s(job, late)
+        savings_s = np.minimum(job.waits.per_step(alone_s), lead_s)
+        saving_s = float(np.median(savings_s))
+        is_steady = np.quantile(savings_s, 0.25, method="lower") >= saving_s / 4
+        if saving_s < _NOISE * job.step_time_s or not is_steady:
+            return
+
+        ranks = [job.rows[index].rank for index in late]
+        recordings = [details[-1] for details in job.recordings]
+        activity = _excess([detail.activities_s for detail in recordings], late, saving_s)
+        function = _excess([detail.functions_s for detail in recordings], late, saving_s)
+        frame = parse_frame(function.name) if function else None
+        times_last = int((alone_s > 0).sum())
+        steps = job.waits.step_count
+        excess = activity or function
+        message = (
+            f"{_subject(ranks)} last to {times_last:,} of {len(alone_s):,} collectives, which holds every "
+            f"other rank up by {_ms(saving_s)}. {_doing(excess) if excess else _lead_up(job, alone_s)}"
+            f"{_caveat(job, late, saving_s)}"
+        )
+        yield Finding(
+            pattern=self.slug,
+            title=self.title,
+            message=message,
+            fix=_fix(activity),
+            safety=self.safety,
+            evidence="likely",
+            file=frame.file if frame else None,
+            line=frame.line if frame else None,
+            function=frame.function if frame else None,
+            line_is_exact=False,
+            count=round(times_last / steps, 2),
+            cost_s=float(np.median(np.delete(job.step_waits_s, late, axis=0))),
+            saving_s=saving_s,
+            saving_range_s=(max(float(savings_s.min()), 0.0), float(savings_s.max())) if steps > 1 else None,
+            estimate="modelled",
+            basis="The time by which it trails the next latest rank, where no other work hides the wait.",
+            ranks=ranks,
+        )
+
+
+def _latest_ranks(job: Job) -> tuple[list[int], Floats]:
+    """The few ranks that wait clearly less than the rest, and by how much in each step."""
+    waits_s = job.step_waits_s
+    compared = np.flatnonzero(~np.isnan(job.waits.seconds).all(axis=1))
+    typical_s = np.median(waits_s, axis=1)
+    order = compared[np.argsort(typical_s[compared], kind="stable")]
+    gaps_s = np.diff(typical_s[order])[: len(order) // 2]
+    count = int(np.argmax(gaps_s >= gaps_s.max() / 2)) + 1
+    lead_s = waits_s[order[count:]].min(axis=0) - waits_s[order[:count]].max(axis=0)
+    return sorted(order[:count].tolist()), lead_s
+
+
+def _waited_for_alone_s(job: Job, late: list[int]) -> Floats:
+    """For each collective, how long every other rank was already there."""
+    others = np.fmin.reduce(np.delete(job.waits.seconds, late, axis=0))
+    result: Floats = np.nan_to_num(others - np.fmin.reduce(job.waits.seconds[late])).clip(0)
+    return result
+
+
+class _Excess(NamedTuple):
+    name: str
+    own_s: float
+    usual_s: float
+
+    @property
+    def extra_s(self) -> float:
+        return self.own_s - self.usual_s
+
+
+def _excess(times_s: Sequence[Mapping[str, float]], late: list[int], delay_s: float) -> _Excess | None:
+    """The narrowest thing on which the late ranks spend most of their extra time."""
+    others = [times for index, times in enumerate(times_s) if index not in late]
+    # What is missing from a list that was cut short may still be as large as its last entry.
+    floors = [min(times.values()) if len(times) == MOST_ACTIVITIES else 0.0 for times in others]
+    candidates = [
+        _Excess(
+            name,
+            median(times_s[index].get(name, 0.0) for index in late),
+            median(times.get(name, floor) for times, floor in zip(others, floors, strict=True)),
+        )
+        for name in times_s[late[0]]
+    ]
+    most_s = max((candidate.extra_s for candidate in candidates), default=0.0)
+    if most_s < _WORTH_NAMING * delay_s:
+        return None
+    return min((each for each in candidates if each.extra_s >= 0.7 * most_s), key=lambda each: each.own_s)
+
+
+def _subject(ranks: list[int]) -> str:
+    if len(ranks) == 1:
+        return f"Rank {ranks[0]} comes"
+    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+    return f"Ranks {', '.join(map(str, ranks[:_MOST_NAMED]))}{more} come"
+
+
+def _doing(excess: _Excess) -> str:
+    return f"There, {_ms(excess.own_s)} goes to {excess.name}, against {_ms(excess.usual_s)} elsewhere."
+
+
+def _lead_up(job: Job, alone_s: Floats) -> str:
+    """Where no one thing stands out against the other ranks: what came just before the longest delays."""
+    delays_s: defaultdict[str, float] = defaultdict(float)
+    for name, seconds in zip(job.waits.lead_up, alone_s.tolist(), strict=True):
+        if name and seconds:
+            delays_s[name] += seconds
+    if not delays_s:
+        return "The trace does not show what ran there meanwhile."
+    names = sorted(delays_s, key=delays_s.__getitem__, reverse=True)[:2]
+    return f"Before the longest delays it was running {' and '.join(names)}."
+
+
+def _caveat(job: Job, late: list[int], delay_s: float) -> str:
+    steps = job.waits.step_count
+    if steps >= _ENOUGH_STEPS:
+        return ""
+    seen = (
+        "A trace without steps is"
+        if not job.rows[late[0]].steps
+        else "One step is"
+        if steps == 1
+        else "Two steps are"
+    )
+    caveat = f" {seen} thin evidence: record more steps to see whether this lasts."
+    head_start_s = _head_start_s(job, late)
+    if head_start_s >= _WORTH_NAMING * delay_s:
+        caveat += f" The others also began recording at least {_ms(head_start_s)} sooner."
+    return caveat
+
+
+def _head_start_s(job: Job, late: list[int]) -> float:
+    """The first collective ends everywhere at once, so the time until then shows who began later."""
+    until_first_ns = np.array(
+        [next(iter(first.collectives.end_ns), np.nan) - first.start_ns for first, *_ in job.recordings]
+    )
+    return float(np.fmin.reduce(np.delete(until_first_ns, late)) - np.fmax.reduce(until_first_ns[late])) / 1e9
+
+
+def _fix(activity: _Excess | None) -> str:
+    name = activity.name if activity else ""
+    if "DataLoader" in name:
+        return (
+            "# Check this rank's storage and its share of the data, and load ahead of the step:\n"
+            "loader = DataLoader(dataset, sampler=sampler, num_workers=4, persistent_workers=True)"
+        )
+    if name == ALL_KERNELS or name.startswith(ONE_KERNEL):
+        return (
+            "# Give every rank batches of equal cost, for example by grouping samples by length.\n"
+            "# If they already are, see whether this rank's device is throttled or shared."
+        )
+    return (
+        "# Give every rank the same work, and do what only one rank does rarely:\n"
+        "if rank == 0 and step % 500 == 0:\n"
+        "    ...  # logging, evaluation, checkpoints"
+    )
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1e3:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.001 else 2}f} ms"

@@ -1,0 +1,142 @@
+"""The ranks of one job side by side: how long each waited for the others in each collective.
+
+A collective ends on all its ranks at once, so the rank that came last has the shortest one, and whatever
+the others have beyond that is waiting. That needs no common clock.
+"""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchtidy.analysis.finding import Finding
+from torchtidy.analysis.pattern import Match, Pattern, Skip
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.summary import RankDetail, RankRow
+from torchtidy.trace.columns import Column
+
+Floats = NDArray[np.float64]
+
+# Two collectives are the same one if they end this close together, once the clocks' offset is taken off.
+_END_TOLERANCE_SHARE = 0.5
+_END_TOLERANCE_NS = 200_000
+
+
+class Waits(NamedTuple):
+    seconds: Floats  # ranks by collectives; NaN where a rank took no part
+    step: Column  # of each collective, counted from 0
+    lead_up: list[str]  # what the rank that came last to each had been doing
+
+    @property
+    def step_count(self) -> int:
+        return int(self.step.max(initial=-1)) + 1
+
+    def per_step(self, seconds: Floats) -> Floats:
+        """Sum one value per collective into one per step."""
+        return np.bincount(self.step, np.nan_to_num(seconds), self.step_count).astype(np.float64)
+
+
+@dataclass(eq=False)
+class Job:
+    rows: list[RankRow]  # by rank
+    recordings: list[list[RankDetail]]  # for each row, one per file, earliest first
+
+    @cached_property
+    def step_time_s(self) -> float:
+        return median(row.step_time_s for row in self.rows)
+
+    @cached_property
+    def waits(self) -> Waits:
+        return _waits(self.recordings)
+
+    @cached_property
+    def step_waits_s(self) -> Floats:
+        """Ranks by steps."""
+        return np.array([self.waits.per_step(seconds) for seconds in self.waits.seconds])
+
+
+class JobPattern(Pattern):
+    """A pattern that shows only between ranks. Its findings' `ranks` are those that hold the job up."""
+
+    def check(self, run: Run) -> Iterable[Match]:
+        if (run.trace.header.world_size or 1) > 1:
+            raise Skip(
+                "needs the other ranks too: give `torchtidy analyze` the folder that has every rank's file"
+            )
+        return ()
+
+    @abstractmethod
+    def compare(self, job: Job) -> Iterable[Finding]:
+        """Yield what the comparison shows, or raise `Skip`."""
+
+
+class _Series(NamedTuple):
+    """One rank's collectives of one kind in one step."""
+
+    rank: int
+    end: Column
+    duration: Column
+    exposed: Column
+    lead_up: list[str]
+
+
+def _waits(recordings: Sequence[Sequence[RankDetail]]) -> Waits:
+    paired = _pair_up(recordings)
+    offsets = _clock_offsets(group for _, group in paired)
+    blocks = [np.empty((len(recordings), 0))]
+    steps: list[int] = []
+    lead_ups: list[str] = []
+    for step, group in paired:
+        first = group[0]
+        duration = np.array([series.duration for series in group])
+        end = np.array([each.end - first.end - offsets[each.rank, first.rank] for each in group])
+        tolerance = np.maximum(_END_TOLERANCE_SHARE * duration.max(axis=0), _END_TOLERANCE_NS)
+        together = np.ptp(end, axis=0) <= tolerance
+        # Waiting while other work runs costs nothing.
+        wait = np.minimum(duration - duration.min(axis=0), [series.exposed for series in group])
+        block = np.full((len(recordings), int(together.sum())), np.nan)
+        block[[series.rank for series in group]] = wait[:, together] / 1e9
+        blocks.append(block)
+        steps += [step] * block.shape[1]
+        last = duration.argmin(axis=0)
+        lead_ups += [group[last[index]].lead_up[index] for index in np.flatnonzero(together)]
+    return Waits(np.hstack(blocks), np.unique(np.array(steps, np.int64), return_inverse=True)[1], lead_ups)
+
+
+def _pair_up(recordings: Sequence[Sequence[RankDetail]]) -> list[tuple[int, list[_Series]]]:
+    """For each step and kind of collective, the ranks that ran it the usual number of times."""
+    groups: defaultdict[tuple[int, tuple[str, str]], list[_Series]] = defaultdict(list)
+    for rank, details in enumerate(recordings):
+        for collectives in (detail.collectives for detail in details):
+            columns = np.array(
+                [collectives.end_ns, collectives.duration_ns, collectives.exposed_ns], np.int64
+            )
+            positions = defaultdict(list)
+            for position, key in enumerate(zip(collectives.step, collectives.kind, strict=True)):
+                positions[key].append(position)
+            for (step, kind), chosen in positions.items():
+                end, duration, exposed = columns[:, chosen]
+                lead_up = [collectives.lead_up[position] for position in chosen]
+                groups[step, collectives.kinds[kind]].append(_Series(rank, end, duration, exposed, lead_up))
+    paired = []
+    for (step, _), group in sorted(groups.items()):
+        usual, ranks = Counter(len(series.end) for series in group).most_common(1)[0]
+        if ranks > 1:
+            paired.append((step, [series for series in group if len(series.end) == usual]))
+    return paired
+
+
+def _clock_offsets(groups: Iterable[list[_Series]]) -> dict[tuple[int, int], float]:
+    differences = defaultdict(list)
+    for group in groups:
+        for series in group:
+            differences[series.rank, group[0].rank].append(series.end - group[0].end)
+    return {pair: float(np.median(np.concatenate(values))) for pair, values in differences.items()}
