@@ -1,4 +1,4 @@
-"""Follows Python through a step, and says each time that the line, and so the site of the next op, changes."""
+"""Follows Python through a step, and says each time that the site of the next op changes."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from typing import Any, Protocol
 import torch
 
 from torchtidy import compat
+from torchtidy.capture.numbers import SourceLine, operands, source_line
 from torchtidy.capture.roles import Role, role_of
-from torchtidy.capture.tracing import TraceHook, Tracer, frames_from, release_running
+from torchtidy.capture.tracing import TraceHook, Tracer, frames_from, release_running, variables_of
 from torchtidy.dataflow.graph import Phase
-from torchtidy.source import Frame, Site
+from torchtidy.dataflow.recording_notes import Operands
+from torchtidy.source import Frame, Site, is_framework
 
 
 class Listener(Protocol):
-    def on_line(self, site: Site, phase: Phase) -> None: ...
+    def on_line(self, site: Site, phase: Phase, operands: Operands | None) -> None: ...
 
     def on_module(self, module: torch.nn.Module, *, outermost: bool) -> str:
         """Returns the module's path."""
@@ -60,6 +62,7 @@ class LineFollower:
         self._watched = watched
         self._hook = TraceHook(self._on_call)
         self._roles: dict[int, tuple[Role, Phase | None, CodeType]] = {}
+        self._arithmetic: dict[tuple[int, int], SourceLine | None] = {}
         self._in_setup = False
 
     def start(self) -> None:
@@ -81,6 +84,15 @@ class LineFollower:
         followed = self._hook.remove()
         release_running(sys._getframe(), lambda tracer: isinstance(getattr(tracer, "__self__", 0), _Call))
         return followed
+
+    def operands_at(self, frame: FrameType, line: int) -> Operands | None:
+        code = frame.f_code
+        if (id(code), line) not in self._arithmetic:
+            # Of torch's own code, only the operators of a tensor matter: `1 / x` is a line of it.
+            wanted = not is_framework(code.co_filename) or code.co_name.startswith("__")
+            self._arithmetic[id(code), line] = source_line(code, line) if wanted else None
+        found = self._arithmetic[id(code), line]
+        return found and operands(found, variables_of(frame))
 
     def _role(self, frame: FrameType) -> tuple[Role, Phase | None, CodeType]:
         # By id, as hashing code is slow. Holding the code keeps that id from being used again.
@@ -136,7 +148,7 @@ class LineFollower:
 class _Call:
     """One running frame. It holds no reference to the frame, which would keep its tensors alive."""
 
-    __slots__ = ("caller", "follower", "is_followed", "line", "scope")
+    __slots__ = ("caller", "follower", "is_followed", "line", "operands", "scope")
 
     def __init__(
         self, follower: LineFollower, scope: Scope, caller: _Call | None, line: int, is_followed: bool
@@ -146,6 +158,7 @@ class _Call:
         self.caller = caller
         self.line = line
         self.is_followed = is_followed
+        self.operands: Operands | None = None
 
     @compat.hide_from_dynamo
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -155,6 +168,7 @@ class _Call:
         try:
             if event == "line" and self.is_followed:
                 self.line = frame.f_lineno or self.line
+                self.operands = follower.operands_at(frame, self.line)
                 self.announce()
             elif event == "return":
                 caller = follower.current = self.caller
@@ -166,7 +180,7 @@ class _Call:
             follower.listener.on_fault(error)
 
     def announce(self) -> None:
-        self.follower.listener.on_line(self.scope.site(self.line), self.scope.phase)
+        self.follower.listener.on_line(self.scope.site(self.line), self.scope.phase, self.operands)
 
 
 def _calls_closure(scope: Scope, line: int) -> bool:

@@ -16,7 +16,7 @@ from torchtidy.capture.quiet import without_native_log
 from torchtidy.dataflow.graph import Phase
 from torchtidy.dataflow.recording import Recording, read_recording
 from torchtidy.dataflow.recording_file import MARK, UNREADABLE
-from torchtidy.dataflow.recording_notes import Known, Line, Note
+from torchtidy.dataflow.recording_notes import Known, Line, Note, Operands
 from torchtidy.source import Site
 
 MOST_BYTES = 256 << 20  # about 250,000 calls and lines
@@ -90,9 +90,10 @@ class Recorder:
     def read(self) -> Recording:
         return read_recording(self._path.read_bytes(), self._notes)
 
-    def on_line(self, site: Site, phase: Phase) -> None:
+    def on_line(self, site: Site, phase: Phase, operands: Operands | None) -> None:
         autocast = _autocast_dtypes() if compat.is_any_autocast_enabled() else None
-        self._last = Line(site, phase, torch.is_grad_enabled(), autocast, compat.next_autograd_sequence())
+        sequence = compat.next_autograd_sequence()
+        self._last = Line(site, phase, torch.is_grad_enabled(), autocast, sequence, operands)
         self._mark(self._last)
         self._lines += 1
         if self._lines % _LINES_BETWEEN_CHECKS == 0 or phase == "backward":

@@ -23,7 +23,7 @@ class Take:
 
 def run_from(takes: Sequence[Take], folder: str) -> Run:
     """The trace of the take that was least disturbed, with the recording that is most like it."""
-    ranked = sorted(reversed(takes), key=lambda take: (take.is_entry, take.cut_off is not None))
+    ranked = sorted(takes[::-1], key=lambda take: (take.is_entry, take.cut_off is not None))
     traced = next((take for take in ranked if take.recorder is None), ranked[0])
     run = Run(traced.kineto.read(folder))
     if traced.is_superseded:

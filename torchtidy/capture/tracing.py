@@ -1,13 +1,17 @@
 """A trace function that shares `sys.settrace` with a debugger or a coverage tool."""
 
+import ctypes
+import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
 from torchtidy import compat
 
 Tracer = Callable[[FrameType, str, Any], Any]
+_READS_LOCALS = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
 
 
 class TraceHook:
@@ -44,8 +48,8 @@ class TraceHook:
     @compat.hide_from_dynamo
     def _on_shared_call(self, frame: FrameType, event: str, arg: Any) -> Tracer | None:
         assert self._other is not None
-        theirs: Tracer | None = self.call_other(self._other, frame, event, arg)
         ours: Tracer | None = self._on_call(frame, event, arg)
+        theirs: Tracer | None = self.call_other(self._other, frame, event, arg)
         return _Both(self, ours, theirs) if ours and theirs else ours or theirs
 
 
@@ -55,17 +59,43 @@ class _Both:
 
     @compat.hide_from_dynamo
     def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
+        self.ours(frame, event, arg)  # first, or reading the variables would undo a debugger's edits
         self.theirs = self.hook.call_other(self.theirs, frame, event, arg) or self.theirs
-        self.ours(frame, event, arg)
 
 
 def release_running(innermost: FrameType, is_ours: Callable[[object], bool]) -> None:
     """Take our tracers off the frames that are still running, and give them back to whoever shared them."""
-    for frame in frames_from(innermost):
-        if isinstance(frame.f_trace, _Both):
-            frame.f_trace = frame.f_trace.theirs
-        elif is_ours(frame.f_trace):
+    running = list(frames_from(innermost))
+    is_in_tracer = any(frame.f_code.co_name in ("on_event", "_on_call") for frame in running)
+    for frame in running:
+        tracer = frame.f_trace
+        if isinstance(tracer, _Both):
+            frame.f_trace = tracer.theirs
+        elif is_ours(tracer):
             frame.f_trace = None
+            # Python 3.10 copies a traced frame's variables at every line. It writes them back after a tracer.
+            if sys.version_info < (3, 11) and not is_in_tracer and _has_private_copy(frame):
+                frame.f_locals.clear()
+
+
+def variables_of(frame: FrameType) -> Mapping[str, Any]:
+    """The names that the frame can see, without leaving a copy behind that would keep tensors alive."""
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED or not (3, 11) <= sys.version_info < (3, 13):
+        return ChainMap(frame.f_locals, frame.f_globals, frame.f_builtins)
+    if not _has_private_copy(frame):
+        return {}
+    copy = frame.f_locals
+    # Written back now, the copy is not written back again when the tracer returns, and so can be emptied.
+    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    variables = dict(copy)
+    copy.clear()
+    return ChainMap(variables, frame.f_globals, frame.f_builtins)
+
+
+def _has_private_copy(frame: FrameType) -> bool:
+    """Whether `f_locals` is a copy that the code itself never looks at."""
+    code = frame.f_code
+    return bool(code.co_flags & inspect.CO_OPTIMIZED) and _READS_LOCALS.isdisjoint(code.co_names)
 
 
 def frames_from(innermost: FrameType | None) -> Iterator[FrameType]:

@@ -11,7 +11,8 @@ from typing import Any
 from torchtidy.dataflow.graph import Graph, Op, UnknownNumber, Value
 from torchtidy.dataflow.recording_file import Node, Tensor, read_nodes
 from torchtidy.dataflow.recording_indices import Indices
-from torchtidy.dataflow.recording_notes import Known, Line, Note
+from torchtidy.dataflow.recording_notes import ARITHMETIC, Known, Line, Note, Operands
+from torchtidy.dataflow.recording_numbers import NUMBER_DTYPES, restore_numbers
 from torchtidy.dataflow.recording_values import Values
 from torchtidy.dataflow.schema import parse_schema
 from torchtidy.source import Site
@@ -19,12 +20,8 @@ from torchtidy.source import Site
 _BACKWARD = "autograd::engine::evaluate_function: "
 _BOOKKEEPING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper Prologue")
 _READS_A_NUMBER = frozenset({"item", "_local_scalar_dense"})
-# An op that hands its argument back did nothing. These are kept as the only sign of `torch.tensor` or `tolist`.
+# An op that hands its argument back did nothing. These stay, as the only sign of `from_numpy` or `tolist`.
 _KEPT_WHEN_IDLE = frozenset({"lift_fresh", "resolve_conj", "resolve_neg"})
-_WRAPS_NUMBERS = frozenset(
-    {"add", "sub", "subtract", "mul", "multiply", "div", "divide", "true_divide", "floor_divide", "copy"}
-)
-_NUMBER_DTYPES = frozenset({"float64", "int64", "bool", "complex128"})
 
 
 @dataclass(eq=False)
@@ -53,7 +50,8 @@ class _Builder:
         self._line = Line(Site(), "forward", True, None, 0)
         self._ops: list[Op] = []
         self._calls: list[tuple[str, Op | None]] = []
-        self._known: set[Value] = set()
+        self._with_operands: list[tuple[Op, Operands]] = []
+        self._produced: set[Value] = set()
         # An op made autograd nodes if the sequence number has moved on by the time it is next seen.
         self._undecided: tuple[Op, int] | None = None
         self._first_sequences: list[int] = []
@@ -94,6 +92,7 @@ class _Builder:
 
     def finish(self) -> Recording:
         self._indices.restore()
+        restore_numbers(self._with_operands)
         read = {value for op in self._ops for value in op.inputs}
         for op in self._ops:
             if op.opaque:
@@ -138,7 +137,7 @@ class _Builder:
             return given
         value = self._values.find(given)
         if value is None:
-            if name.rstrip("_") in _WRAPS_NUMBERS and _may_be_a_number(given):
+            if (name.rstrip("_") in ARITHMETIC or name == "copy_") and _may_be_a_number(given):
                 return UnknownNumber(given.dtype)
             value = self._unseen(given, name, earlier)
         inputs[given] = value
@@ -148,7 +147,7 @@ class _Builder:
         fresh = name == "lift_fresh"
         twin = None if fresh else self._values.twin(tensor)
         value = self._values.outside(tensor, fresh=fresh)
-        if twin is not None and twin in self._known and earlier is self._ops:
+        if twin is not None and twin in self._produced and earlier is self._ops:
             # `x.data` calls no op, but it must not cut the value off from what made it.
             detach = Op("detach", {"self": twin}, (value,))
             self._place(detach)
@@ -207,7 +206,9 @@ class _Builder:
     def _place(self, op: Op) -> None:
         line = self._line
         op.site, op.phase, op.grad_enabled = line.site, line.phase, line.grad_enabled
-        self._known.update(op.outputs)
+        self._produced.update(op.outputs)
+        if line.operands:
+            self._with_operands.append((op, line.operands))
         tensors = op.inputs or op.outputs
         if line.autocast and tensors:
             op.autocast = line.autocast.get(tensors[0].device.partition(":")[0])
@@ -237,7 +238,7 @@ def _tensors_in(arguments: list[Any]) -> Iterator[Tensor]:
 
 
 def _may_be_a_number(tensor: Tensor) -> bool:
-    return not tensor.shape and tensor.device == "cpu" and tensor.dtype in _NUMBER_DTYPES
+    return not tensor.shape and tensor.device == "cpu" and tensor.dtype in NUMBER_DTYPES.values()
 
 
 def _is_differentiable(value: Value) -> bool:

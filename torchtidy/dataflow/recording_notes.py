@@ -6,6 +6,15 @@ from torchtidy.dataflow.graph import Phase
 from torchtidy.source import Site
 
 Number = int | float | bool
+# For one run of one line: the number that each of its ops takes, or None, by kind of op and in order.
+Operands = dict[str, list[Number | None]]
+# The ops that wrap a Python number in a tensor, and their kinds.
+ARITHMETIC = {
+    **dict.fromkeys(("sub", "subtract"), "sub"),
+    **dict.fromkeys(("mul", "multiply"), "mul"),
+    **dict.fromkeys(("div", "divide", "true_divide"), "div"),
+    **{name: name for name in ("add", "floor_divide")},
+}
 
 
 class Line(NamedTuple):
@@ -16,6 +25,7 @@ class Line(NamedTuple):
     grad_enabled: bool
     autocast: dict[str, str] | None  # the dtype for each type of device
     sequence: int  # autograd's next sequence number
+    operands: Operands | None = None
 
 
 class Known(NamedTuple):

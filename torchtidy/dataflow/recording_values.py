@@ -6,6 +6,7 @@ from itertools import count
 from torchtidy.dataflow.graph import Value
 from torchtidy.dataflow.recording_file import Tensor
 from torchtidy.dataflow.recording_notes import Known
+from torchtidy.dataflow.recording_numbers import NUMBER_DTYPES
 
 # These return a copy on some calls and a view on others, which tensors without memory do not show.
 _MAY_COPY = frozenset({"to", "contiguous"})
@@ -65,7 +66,7 @@ class Values:
         return results
 
     def number(self, number: object) -> Value:
-        dtype = {bool: "bool", int: "int64"}.get(type(number), "float64")
+        dtype = NUMBER_DTYPES.get(type(number), "float64")
         return Value((), (), dtype, "cpu", next(self._fresh), is_number=True)
 
     def bind(self, tensor: Tensor, value: Value) -> Value:

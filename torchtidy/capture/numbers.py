@@ -1,0 +1,208 @@
+"""Finds the Python numbers in a line's arithmetic. Torch wraps them in tensors, whose values are not recorded.
+
+Nothing of the user's is ever run: only literals, variables, stored attributes, sizes and `math` are evaluated.
+"""
+
+import ast
+import inspect
+import linecache
+import math
+import operator
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from itertools import pairwise
+from types import BuiltinFunctionType, CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from torchtidy import compat
+from torchtidy.dataflow.recording_notes import ARITHMETIC, Number, Operands
+
+_OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+}
+_KINDS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+_MAY_HOLD_ARITHMETIC = re.compile(r"[-+*/(]")
+_SCOPES = {
+    ast.Lambda: "<lambda>",
+    ast.GeneratorExp: "<genexpr>",
+    ast.ListComp: "<listcomp>",
+    ast.SetComp: "<setcomp>",
+    ast.DictComp: "<dictcomp>",
+}
+_NUMBER_TYPES = (int, float, bool, np.float64)
+_BUILTINS = (abs, float, int, max, min, round)
+_SEQUENCES = (list, tuple, torch.Size)
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+class Operation(NamedTuple):
+    kind: str
+    left: ast.expr
+    right: ast.expr
+    is_operator: bool
+
+
+class SourceLine(NamedTuple):
+    operations: list[Operation]  # in the order in which Python runs them
+    rebound: set[str]  # names that change while the line runs
+
+
+def source_line(code: CodeType, line: int) -> SourceLine | None:
+    """None where the line has no arithmetic."""
+    if not _MAY_HOLD_ARITHMETIC.search(linecache.getline(code.co_filename, line)):
+        return None
+    lines = _index("".join(linecache.getlines(code.co_filename)))
+    found = lines.get((line, code.co_name if code.co_name in _SCOPES.values() else ""))
+    return found if found is not None and found.operations else None
+
+
+def operands(line: SourceLine, variables: Mapping[str, Any]) -> Operands:
+    """For each op that the line will call, by kind and in order: its number, or None."""
+    found: Operands = defaultdict(list)
+    evaluator = _Evaluator(variables, line.rebound)
+    for kind, *sides, is_operator in line.operations:
+        left, right = map(evaluator.number, sides)
+        # `1 - x` and `1 / x` call their op from a line of torch's own.
+        if left is None or (right is None and not (is_operator and kind in ("sub", "div"))):
+            found[kind].append(right if left is None else left)
+    return found
+
+
+@lru_cache(maxsize=64)
+def _index(source: str) -> dict[tuple[int, str], SourceLine]:
+    lines: dict[tuple[int, str], SourceLine] = defaultdict(lambda: SourceLine([], set()))
+    try:
+        pending: list[tuple[ast.AST, str]] = [(ast.parse(source), "")]
+    except (SyntaxError, ValueError):  # a notebook cell with magics
+        return {}
+    # Parents come first and their last children next, which is the order of running, backwards.
+    while pending:
+        node, scope = pending.pop()
+        scope = _SCOPES.get(type(node), scope) if _has_own_frame(node) else scope
+        if isinstance(node, ast.expr | ast.stmt):
+            if operation := _operation(node):
+                called = node.func if isinstance(node, ast.Call) else None
+                line = (called and called.end_lineno) or node.lineno
+                lines[line, scope].operations.insert(0, operation)
+            for name in _rebound_by(node):
+                lines[name.lineno, scope].rebound.add(name.id)
+        pending += [(child, scope) for child in ast.iter_child_nodes(node)]
+    return dict(lines)
+
+
+def _has_own_frame(node: ast.AST) -> bool:
+    return isinstance(node, ast.Lambda | ast.GeneratorExp) or sys.version_info < (3, 12)
+
+
+def _operation(node: ast.AST) -> Operation | None:
+    if isinstance(node, ast.BinOp) and type(node.op) in _KINDS:
+        return Operation(_KINDS[type(node.op)], node.left, node.right, True)
+    if isinstance(node, ast.AugAssign) and type(node.op) in _KINDS:
+        return Operation(_KINDS[type(node.op)], node.target, node.value, True)
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        kind = ARITHMETIC.get(node.func.attr.rstrip("_"))
+        given = [
+            node.func.value,
+            *node.args,
+            *(named.value for named in node.keywords if named.arg == "other"),
+        ]
+        if kind and len(given) > 1:
+            return Operation(kind, given[-2], given[-1], False)
+    return None
+
+
+def _rebound_by(node: ast.AST) -> list[ast.Name]:
+    """Python announces a line before these are assigned, so they would be read too early."""
+    targets: list[ast.AST] = [loop.target for loop in getattr(node, "generators", ())]
+    if isinstance(node, ast.NamedExpr | ast.For):
+        targets.append(node.target)
+    body = getattr(node, "body", None)
+    if isinstance(body, list):  # `a = 2; y = x * a`
+        targets += [first for first, second in pairwise(body) if first.end_lineno == second.lineno]
+    names = (name for target in targets for name in ast.walk(target) if isinstance(name, ast.Name))
+    return [name for name in names if isinstance(name.ctx, ast.Store)]
+
+
+class _Evaluator:
+    def __init__(self, variables: Mapping[str, Any], rebound: set[str]) -> None:
+        self._variables = variables
+        self._rebound = rebound
+
+    def number(self, node: ast.expr) -> Number | None:
+        try:
+            value = self._number(node)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            return None
+        return float(value) if isinstance(value, float) else value
+
+    def _number(self, node: ast.expr) -> Number:
+        value: Number = self._value(node)
+        if not _is_one_of(type(value), _NUMBER_TYPES):
+            raise TypeError
+        return value
+
+    def _value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name) if name not in self._rebound:
+                return self._variables[name]
+            case ast.UnaryOp(ast.USub(), operand):
+                return -self._number(operand)
+            case ast.BinOp(left, op, right):
+                return _OPERATORS[type(op)](self._number(left), self._number(right))
+            case ast.Attribute(owner, name):
+                return _stored_attribute(self._value(owner), name)
+            case ast.Subscript(owner, key):
+                return _stored_item(self._value(owner), self._value(key))
+            case ast.Call(ast.Attribute(owner, "size"), [dim], []):
+                return _stored_item(_shape(self._value(owner)), self._number(dim))
+            case ast.Call(function, arguments, []):
+                return self._call(self._value(function), arguments)
+        raise TypeError
+
+    def _call(self, function: Any, arguments: list[ast.expr]) -> Any:
+        if function is len and len(arguments) == 1:
+            sized = self._value(arguments[0])
+            return len(sized) if _is_one_of(type(sized), _SEQUENCES) else _shape(sized)[0]
+        is_math = type(function) is BuiltinFunctionType and function.__self__ is math
+        if is_math or function is np.sqrt or _is_one_of(function, _BUILTINS):
+            with np.errstate(all="raise"):
+                return function(*map(self._number, arguments))
+        raise TypeError
+
+
+def _is_one_of(thing: object, choices: tuple[object, ...]) -> bool:
+    return any(thing is choice for choice in choices)  # `in` would call its `__eq__`
+
+
+def _shape(tensor: Any) -> torch.Size:
+    with compat.without_torch_function():
+        if not _is_one_of(type(tensor), _TENSORS) or tensor.is_nested:
+            raise TypeError
+        shape: torch.Size = tensor.shape
+    return shape
+
+
+def _stored_attribute(owner: Any, name: str) -> Any:
+    if name == "shape" and issubclass(type(owner), torch.Tensor):
+        return _shape(owner)
+    return inspect.getattr_static(owner, name)
+
+
+def _stored_item(owner: Any, key: Any) -> Any:
+    if not _is_one_of(type(owner), (*_SEQUENCES, dict)) or not _is_one_of(type(key), (int, str)):
+        raise TypeError
+    return owner[key]
