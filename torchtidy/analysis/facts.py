@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from statistics import median
 from typing import Any, Literal
 
 from torchtidy.source import Frame, Site
@@ -67,7 +66,8 @@ class Loader:
     shuffles: bool
     columns: tuple[Column, ...] = ()  # empty unless a sample is only a row of each of them
     is_tensor_dataset: bool = False
-    batch_bytes: int = 0
+    draws_random: bool = False  # from Python's or NumPy's global generator
+    batch_tensors: int = 0
     batch_on_device: bool = False
     busy_share: float | None = None  # of the time that making a batch takes, the part that needs a core
     fetches: list[Fetch] = field(default_factory=list)
@@ -104,6 +104,8 @@ class Facts:
     timed_steps: list[int] = field(default_factory=list)  # those that ran with no profiler on
     cores: int = 1  # that this process can count on
     anomaly_mode: bool = False
+    anomalous_backward: Site | None = None  # with every frame of the stack, torch's too
+    default_dtype: str = "float32"
     optimizers: list[Optimizer] = field(default_factory=list)
     in_eval_mode: set[int] = field(default_factory=set)  # parameters, by `object_id`
     loaders: list[Loader] = field(default_factory=list)
@@ -111,9 +113,9 @@ class Facts:
     compilations: list[Compilation] = field(default_factory=list)
     graph_breaks: list[GraphBreak] = field(default_factory=list)
 
-    def per_step(self, amounts: Iterable[tuple[int, float]]) -> float:
-        """What `(step, amount)` pairs add up to in a typical step, unprofiled where there were such steps."""
+    def by_step(self, amounts: Iterable[tuple[int, float]]) -> list[float]:
+        """What `(step, amount)` pairs add up to in each unprofiled step or, lacking those, in every step."""
         totals: dict[int, float] = defaultdict(float)
         for step, amount in amounts:
             totals[step] += amount
-        return float(median(totals[step] for step in self.timed_steps or range(max(self.steps, 1))))
+        return [totals[step] for step in self.timed_steps or range(max(self.steps, 1))]

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from time import perf_counter, time_ns
 from types import CodeType, FrameType
@@ -16,6 +16,7 @@ import torch
 
 from torchtidy import compat
 from torchtidy.analysis.facts import Cleanup, Compilation, Facts, GraphBreak
+from torchtidy.capture.patches import wrapped
 from torchtidy.capture.probes_heap import describe_heap
 from torchtidy.capture.probes_loader import LoaderProbe
 from torchtidy.source import Frame, Site, is_framework, site_from
@@ -51,9 +52,9 @@ class Probes:
             gc.callbacks.append(self._on_collection)
             self._undo.callback(gc.callbacks.remove, self._on_collection)
             for owner, name in compat.loader_fetch_methods():
-                self._intercept(owner, name, self._loaders.fetch)
+                self._undo.enter_context(wrapped(owner, name, self._loaders.fetch))
             for call, (owner, name) in compat.empty_cache_functions().items():
-                self._intercept(owner, name, partial(self._empty_cache, call))
+                self._undo.enter_context(wrapped(owner, name, partial(self._empty_cache, call)))
 
     def step(self, *, timed: bool = False) -> None:
         if not self._active:
@@ -92,23 +93,11 @@ class Probes:
             if warning not in self.warnings:
                 self.warnings.append(warning)
 
-    def _intercept(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @wraps(original)
-        def intercepted(*args: Any) -> Any:
-            return around(original, *args) if self._active else original(*args)
-
-        def restore() -> None:
-            # Whoever patched it after us would lose their patch. Ours then stays, and passes calls through.
-            if getattr(owner, name) is intercepted:
-                setattr(owner, name, original)
-
-        setattr(owner, name, intercepted)
-        self._undo.callback(restore)
-
     def _note_anomaly_mode(self, frame: FrameType | None = None) -> None:
-        self._facts.anomaly_mode |= torch.is_anomaly_enabled()
+        if torch.is_anomaly_enabled():
+            self._facts.anomaly_mode = True
+            if frame is not None:
+                self._facts.anomalous_backward = site_from(frame)
 
     def _note_cleanup(self, call: str, site: Site, started: float) -> None:
         if len(self._facts.cleanups) < _MOST_CLEANUPS:
@@ -121,6 +110,7 @@ class Probes:
         self._note_cleanup(call, site_from(sys._getframe(1)), started)
         return result
 
+    @compat.hide_from_dynamo
     def _on_collection(self, phase: str, info: dict[str, int]) -> None:
         if info["generation"] != _OLDEST_GENERATION:
             return

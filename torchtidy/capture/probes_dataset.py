@@ -1,4 +1,4 @@
-"""Tells whether a dataset only hands out rows of arrays that are already in memory. It calls none of its code."""
+"""Tells, without running it, whether a dataset only hands out rows of arrays that are in memory."""
 
 import inspect
 import sys
@@ -47,7 +47,7 @@ def columns_of(dataset: Any) -> tuple[Column, ...]:
         return (whole,)
 
     code = getattr(inspect.getattr_static(type(dataset), "__getitem__", None), "__code__", None)
-    if code is None or hasattr(type(dataset), "__getitems__"):
+    if code is None or code.co_freevars or hasattr(type(dataset), "__getitems__"):
         return ()
     attributes = getattr(dataset, "__dict__", {})
     columns: list[Column] = []
@@ -65,7 +65,7 @@ def columns_of(dataset: Any) -> tuple[Column, ...]:
 
 def _names_in(code: CodeType) -> list[str]:
     nested = (name for const in code.co_consts if isinstance(const, CodeType) for name in _names_in(const))
-    return list(dict.fromkeys((*code.co_names, *code.co_freevars, *nested)))
+    return list(dict.fromkeys((*code.co_names, *nested)))
 
 
 def _columns_in(name: str, held: Any) -> list[Column] | None:

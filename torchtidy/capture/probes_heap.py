@@ -1,41 +1,30 @@
 """Finds the optimizers and modules that exist, wherever and whenever they were made."""
 
-import gc
 import inspect
 from typing import Any
 
 import torch
 
 from torchtidy.analysis.facts import Facts, Optimizer, Parameter, ParameterGroup
+from torchtidy.capture.heap import instances_of
 
 
 def describe_heap(facts: Facts) -> None:
-    # By exact type, because `isinstance` runs code on lazy modules and proxies.
-    optimizer_types = _family(torch.optim.Optimizer)
-    wanted = optimizer_types | _family(torch.nn.Module)
-    found = [candidate for candidate in gc.get_objects() if id(type(candidate)) in wanted]
+    found = instances_of(torch.optim.Optimizer, torch.nn.Module)
 
     # A wrapper such as Lightning's or Accelerate's has no groups of its own, or shares them.
     by_groups = {
         id(vars(each)["param_groups"]): each
         for each in reversed(found)
-        if id(type(each)) in optimizer_types and "param_groups" in vars(each)
+        if issubclass(type(each), torch.optim.Optimizer) and "param_groups" in vars(each)
     }
     facts.optimizers = [_describe_optimizer(optimizer) for optimizer in by_groups.values()]
 
+    facts.default_dtype = str(torch.get_default_dtype()).removeprefix("torch.")
     facts.in_eval_mode = set()
     for module in found:
         if vars(module).get("training") is False and isinstance(vars(module).get("_parameters"), dict):
             facts.in_eval_mode.update(id(parameter) for parameter in vars(module)["_parameters"].values())
-
-
-def _family(root: type) -> set[int]:
-    seen, pending = {id(root)}, [root]
-    while pending:
-        children = [child for child in type.__subclasses__(pending.pop()) if id(child) not in seen]
-        seen.update(map(id, children))
-        pending += children
-    return seen
 
 
 def _describe_optimizer(optimizer: torch.optim.Optimizer) -> Optimizer:

@@ -1,6 +1,8 @@
 """Times DataLoader fetches, and notes how each loader is set up."""
 
+import random
 import sys
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -18,6 +21,8 @@ from torchtidy.source import Site, site_from
 
 _MOST_FETCHES = 1000
 _MOST_LOADERS = 32
+_FETCHES_CHECKED_FOR_RANDOMNESS = 4
+_BEHIND_SHARE = 0.2  # of the time between two batches, spent waiting
 
 
 @dataclass
@@ -28,6 +33,23 @@ class _Usage:
     busy_s: float = 0.0
     last: tuple[list[int], float, float] | None = None  # the workers, the clock and their busy time
 
+    @property
+    def share(self) -> float | None:
+        return min(self.busy_s / self.elapsed_s, 1.0) if self.elapsed_s else None
+
+    def add(self, elapsed_s: float, busy_s: float) -> None:
+        self.elapsed_s += elapsed_s
+        self.busy_s += busy_s
+
+    def add_workers(self, pids: list[int], busy_s: float, waited_s: float) -> None:
+        now = perf_counter()
+        if self.last is not None and self.last[0] == pids:
+            _, then, busy_then = self.last
+            # Workers that are ahead sleep, which says nothing about what a batch takes.
+            if waited_s > _BEHIND_SHARE * (now - then):
+                self.add((now - then) * len(pids), busy_s - busy_then)
+        self.last = pids, now, busy_s
+
 
 class LoaderProbe:
     def __init__(self, facts: Facts, contained: Callable[[str], AbstractContextManager[None]]) -> None:
@@ -35,49 +57,47 @@ class LoaderProbe:
         self._contained = contained
         self._known: dict[tuple[object, ...], tuple[Loader, _Usage]] = {}
         self._fetches = 0
+        self._thread = threading.get_ident()
 
     def fetch(self, next_batch: Callable[[Any], Any], iterator: Any) -> Any:
-        if self._fetches >= _MOST_FETCHES or data.get_worker_info() is not None:
+        # A fetch on another thread, or in a worker, is not one that the step waits for.
+        is_ours = threading.get_ident() == self._thread and data.get_worker_info() is None
+        if not is_ours or self._fetches >= _MOST_FETCHES:
             return next_batch(iterator)
         self._fetches += 1
+        generators = _generator_states() if self._fetches <= _FETCHES_CHECKED_FOR_RANDOMNESS else None
         busy_before, started = _busy_s(["thread-self"]), perf_counter()
         batch = next_batch(iterator)
         waited_s = perf_counter() - started
         with self._contained("a DataLoader"):
-            self._note(compat.loader_state(iterator), batch, waited_s, busy_before)
+            loader = self._note(compat.loader_state(iterator), batch, waited_s, busy_before)
+            if loader is not None and generators is not None:
+                loader.draws_random |= generators != _generator_states()
         return batch
 
     def _note(
-        self, state: "compat.LoaderState", batch: Any, waited_s: float, busy_before: float | None
-    ) -> None:
+        self, state: compat.LoaderState, batch: Any, waited_s: float, busy_before: float | None
+    ) -> Loader | None:
         busy_after = _busy_s(state.worker_pids or ["thread-self"])
         site = site_from(sys._getframe())
         key = (site.statement, id(state.dataset))
         if key not in self._known:
             if len(self._known) >= _MOST_LOADERS:
-                return
+                return None
             self._known[key] = _describe(state, batch, site), _Usage()
             self._facts.loaders.append(self._known[key][0])
         loader, usage = self._known[key]
         loader.fetches.append(Fetch(step=self._facts.steps, waited_s=waited_s, is_first=state.yielded == 0))
-
-        if busy_before is None or busy_after is None:
-            return
-        if not state.worker_pids:
-            usage.elapsed_s += waited_s
-            usage.busy_s += busy_after - busy_before
-        else:
-            now = perf_counter()
-            # Workers that are ahead sleep, which says nothing about what a batch takes.
-            if usage.last and usage.last[0] == state.worker_pids:
-                usage.elapsed_s += (now - usage.last[1]) * len(state.worker_pids) * (waited_s > 1e-3)
-                usage.busy_s += (busy_after - usage.last[2]) * (waited_s > 1e-3)
-            usage.last = state.worker_pids, now, busy_after
-        if usage.elapsed_s:
-            loader.busy_share = min(usage.busy_s / usage.elapsed_s, 1.0)
+        if busy_before is not None and busy_after is not None:
+            if state.worker_pids:
+                usage.add_workers(state.worker_pids, busy_after, waited_s)
+            else:
+                usage.add(waited_s, busy_after - busy_before)
+            loader.busy_share = usage.share
+        return loader
 
 
-def _describe(state: "compat.LoaderState", batch: Any, site: Site) -> Loader:
+def _describe(state: compat.LoaderState, batch: Any, site: Site) -> Loader:
     batching = state.index_sampler if isinstance(state.index_sampler, data.BatchSampler) else None
     tensors = _tensors_in(batch)
     collates_rows = batching is not None and state.collate is data.default_collate
@@ -91,7 +111,7 @@ def _describe(state: "compat.LoaderState", batch: Any, site: Site) -> Loader:
         shuffles=batching is None or not isinstance(batching.sampler, data.SequentialSampler),
         columns=columns_of(state.dataset) if collates_rows else (),
         is_tensor_dataset=type(state.dataset) is data.TensorDataset,
-        batch_bytes=sum(tensor.numel() * tensor.element_size() for tensor in tensors),
+        batch_tensors=len(tensors),
         batch_on_device=any(tensor.device.type != "cpu" for tensor in tensors),
     )
 
@@ -103,6 +123,11 @@ def _tensors_in(batch: Any, depth: int = 3) -> list[torch.Tensor]:
         return []
     parts = batch.values() if isinstance(batch, Mapping) else batch
     return [tensor for part in parts for tensor in _tensors_in(part, depth - 1)]
+
+
+def _generator_states() -> object:
+    """Python's and NumPy's global generators, which unlike torch's leave no event when they draw."""
+    return random.getstate(), repr(np.random.get_state()[2:])
 
 
 def _busy_s(tasks: Iterable[int | str]) -> float | None:

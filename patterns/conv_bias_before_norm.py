@@ -1,0 +1,163 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.work import Work
+from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.estimate.timeline import critical_s
+from torchtidy.trace.trace import Event
+
+_CONVOLUTIONS = ("convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))
+# The bias is added in one pass and its gradient summed in another. The norm makes about six, forward and
+# back.
+_SHARE_OF_NORM = 1 / 3
+
+
+class ConvBiasBeforeNorm(Pattern):
+    """A convolution adds a bias that the batch norm after it subtracts again.
+
+    ## Why it is slow
+
+    In training, batch norm removes each channel's mean, and the bias with it. Adding the bias and summing its
+    gradient, which is zero, are two passes over the activations for nothing. The same goes for instance norm,
+    and for a linear layer before `BatchNorm1d`.
+
+    ## Example
+
+    ```python
+    nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64))
+    ```
+
+    ## Fix
+
+    ```python
+    nn.Sequential(nn.Conv2d(64, 64, 3, bias=False), nn.BatchNorm2d(64))
+    ```
+
+    To go on from a checkpoint that has the bias, subtract it from the norm's `running_mean` and drop its key.
+    A bias that also reaches something else, such as a skip connection, is needed.
+    """
+
+    slug = "conv-bias-before-norm"
+    title = "Bias that batch norm cancels"
+    safety = "close"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        yield from _in_trace(run) if run.graph is None else _in_dataflow(run, run.graph)
+
+
+def _fix(name: str) -> str:
+    if name == "linear":
+        return "nn.Linear(in_features, out_features, bias=False)"
+    layer = (
+        "Conv2d" if name == "convolution" else name.replace("conv", "Conv").replace("_transpose", "Transpose")
+    )
+    return f"nn.{layer}(in_channels, out_channels, kernel_size, ..., bias=False)"
+
+
+def _message(name: str) -> str:
+    layer = "linear layer" if name == "linear" else "convolution"
+    return f"The {layer}'s bias goes straight into a norm that subtracts each channel's mean."
+
+
+def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
+    cancelled = {
+        op: norms for op in graph.named("linear", *_CONVOLUTIONS) if (norms := _cancelling_norms(op))
+    }
+    by_line = defaultdict(list)
+    for op in cancelled:
+        # A layer that is called twice needs its bias if either call does.
+        if all(user in cancelled for user in op.args["bias"].users if user.name == op.name):
+            by_line[op.site.statement].append(op)
+    for ops in by_line.values():
+        match = Match(
+            message=_message(ops[0].name),
+            fix=_fix(ops[0].name),
+            ops=ops,
+            count=len(ops),
+            trial="bias_removal",
+        )
+        events = [run.trace.event(row) for op in ops for row in op.events]
+        norms = [run.trace.event(row) for op in ops for row in cancelled[op][0].events]
+        yield _with_saving(run, match, events, norms)
+
+
+def _cancelling_norms(layer: Op) -> list[Op]:
+    bias = layer.args.get("bias")
+    if layer.phase != "forward" or not isinstance(bias, Value) or bias.producer is not None:
+        return []
+    result, weight = layer.output, layer.args["weight"]
+    has_channels_second = result.ndim == weight.ndim  # not a sequence through a linear layer, nor one image
+    norms = result.users
+    return norms if has_channels_second and all(_removes_mean(norm, result) for norm in norms) else []
+
+
+def _removes_mean(norm: Op, value: Value) -> bool:
+    switch = {"batch_norm": "training", "instance_norm": "use_input_stats"}.get(norm.name)
+    return switch is not None and norm.args["input"] is value and bool(norm.args[switch])
+
+
+def _in_trace(run: Run) -> Iterator[Match]:
+    host = run.trace.host
+    norms = host.outermost(host.named("aten::batch_norm"))
+    if not norms.any():
+        return
+    layers = np.flatnonzero(host.outermost(host.named(*(f"aten::{name}" for name in _CONVOLUTIONS))))
+    biased = {
+        key: any(host.argument_table[key].get("Input Dims", ())[2:3])
+        for key in set(host.arguments[layers].tolist())
+    }
+    groups = defaultdict(list)
+    for layer in (
+        run.trace.events(layers[[biased[key] for key in host.arguments[layers].tolist()]])
+        if len(layers)
+        else ()
+    ):
+        norm = _next_sibling(layer)
+        if norm is not None and norm.name == "aten::add_" and not any(norm.shapes):
+            norm = _next_sibling(norm)  # that was the norm counting its batches
+        if norm is not None and norms[norm.row] and _seems_to_cancel(layer, norm):
+            groups[layer.name, layer.site.statement].append((layer, norm))
+    for (name, _), pairs in groups.items():
+        name = name.removeprefix("aten::")
+        convolutions = [layer for layer, _ in pairs]
+        match = Match(message=_message(name), fix=_fix(name), events=convolutions)
+        yield _with_saving(run, match, convolutions, [norm for _, norm in pairs])
+
+
+def _next_sibling(event: Event) -> Event | None:
+    host = event.trace.host
+    row = int(host.stop[event.row])
+    is_sibling = row < len(host) and (host.parent[row], host.thread[row]) == (
+        host.parent[event.row],
+        event.thread,
+    )
+    return event.trace.event(row) if is_sibling else None
+
+
+def _seems_to_cancel(layer: Event, norm: Event) -> bool:
+    if not norm.shapes or norm.shapes[0][1:2] != layer.shapes[2]:
+        return False
+    if len(norm.concrete) > 5:
+        return norm.concrete[5] == "True"
+    # Early traces have no values, but only a norm in training counts its batches.
+    return norm.row != layer.trace.host.stop[layer.row]
+
+
+def _with_saving(run: Run, match: Match, layers: list[Event], norms: list[Event]) -> Match:
+    # cuDNN and MIOpen leave the bias to ops of their own. Other libraries fold it into the convolution.
+    parts = (
+        event for layer in layers for around in (layer, *layer.backward) for event in around.descendants()
+    )
+    separate = [event for event in parts if event.name in ("aten::add_", "aten::sum") and event.device_work]
+    if separate:
+        match.modelled_s = critical_s(run, separate)
+        match.basis = "the kernels that add the bias and sum its gradient"
+    else:
+        cost_s = Work.of(run, [Match(message="", fix="", events=norms)]).cost_s
+        match.bound_s = cost_s * _SHARE_OF_NORM
+        match.basis = "two passes over the activations, at the rate of the norm's"
+    return match

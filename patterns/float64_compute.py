@@ -1,0 +1,128 @@
+import ast
+import os
+import re
+from collections.abc import Iterator
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.source_search import calls_in_user_files
+from torchtidy.analysis.work import Work
+from torchtidy.dataflow.components import components
+from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.estimate.unreplayed import shortening_s
+
+_PRODUCTS = re.compile(
+    r"^(?:linear|bilinear|matmul|\w*mm|einsum|conv\w+|scaled_dot\w+|lstm\w*|gru\w*|cdist)$"
+)
+_NEEDS_PRECISION = re.compile(
+    r"^(?:linalg_(?!(?:vector_|matrix_)?norm|matmul)\w+|cholesky\w*|inverse|pinverse|\w*det|svd|qr|\w+_solve)$"
+)
+_LARGE = 2**15  # elements: from here on an elementwise op is bound by memory, and no longer by its overhead
+_FEWEST_LARGE_OPS = 3
+_SHARE_SAVED = 0.5  # half the bytes, and twice the numbers in each vector instruction
+
+
+class Float64Compute(Pattern):
+    """Heavy ops run in float64 because some data happened to arrive in it.
+
+    ## Why it is slow
+
+    NumPy and pandas make float64 by default, and torch promotes whatever it meets. That doubles the memory
+    traffic and halves a CPU's arithmetic. Most GPUs are slower by far more.
+
+    ## Example
+
+    ```python
+    features = torch.from_numpy(table)
+    model = model.double()  # to make the dtype error go away
+    ```
+
+    ## Fix
+
+    Convert the data where it comes in, and leave the model in float32.
+
+    ```python
+    features = torch.from_numpy(table).float()
+    ```
+
+    Float64 counts as deliberate, and is not reported, where it is the default dtype, where the step casts up
+    to it, and where it feeds a solver or a matrix decomposition.
+    """
+
+    slug = "float64-compute"
+    title = "Float64 by accident"
+    safety = "changes-training"
+    explains = ("no-mixed-precision",)
+
+    def check(self, run: Run) -> Iterator[Match]:
+        graph = run.dataflow()
+        if run.facts is not None and run.facts.default_dtype == "float64":
+            return
+        wide = [
+            op for op in graph.ops if op.phase in ("forward", "loader") and not op.opaque and _wide_values(op)
+        ]
+        for ops in components(wide, lambda op: [value.storage for value in _wide_values(op)]):
+            if not any(_NEEDS_PRECISION.match(op.name) for op in ops):
+                heavy = _heavy_by_accident(ops)
+                if any(_PRODUCTS.match(op.name) for op in heavy) or len(heavy) >= _FEWEST_LARGE_OPS:
+                    yield _match(run, graph, [op for op in ops if op.phase == "forward"], heavy)
+
+
+def _wide_values(op: Op) -> list[Value]:
+    return [value for value in (*op.inputs, *op.outputs) if value.dtype == "float64" and value.ndim]
+
+
+def _heavy_by_accident(ops: list[Op]) -> dict[Op, Op]:
+    """The heavy ops whose float64 came from outside the step or from NumPy, each with the op it entered by."""
+    entry: dict[Value, Op] = {}
+    heavy = {}
+    for op in ops:
+        inputs = [value for value in _wide_values(op) if value not in op.outputs]
+        entries = [entry[value] for value in inputs if value in entry]
+        if any(value.producer is None for value in inputs):
+            entries.append(op)
+        if not entries:
+            continue
+        source = min(entries, key=lambda each: (each.name != "lift_fresh", each.index))
+        results = [value for value in op.outputs if value.dtype == "float64"]
+        entry.update(dict.fromkeys(results, source))
+        is_view = all(any(result.storage == value.storage for value in inputs) for result in results)
+        # An accumulator that is kept in float64 is only added to.
+        is_large = not is_view and any(value.numel >= _LARGE for value in results)
+        if op.phase == "forward" and (_PRODUCTS.match(op.name) or is_large):
+            heavy[op] = source
+    return heavy
+
+
+def _match(run: Run, graph: Graph, ops: list[Op], heavy: dict[Op, Op]) -> Match:
+    source = min(heavy.values(), key=lambda op: (op.name != "lift_fresh", op.index))
+    weights = {value.object_id for op in ops for value in _wide_values(op) if value.is_parameter}
+    fix = ["data = data.float()  # where it is loaded, or astype(np.float32) before that"]
+    if weights:
+        fix.append("model = model.float()  # in place of .double(), before the optimizer is made")
+    match = Match(
+        message=f"{len(ops):,} ops run in float64, which {_origin(source)}.",
+        fix="\n".join(fix),
+        ops=ops,
+        site=source.site,
+        evidence="likely",
+        trial="float32_twin",
+        details=weights,
+        basis="half of the time of the float64 ops",
+    )
+    match.modelled_s = shortening_s(Work.of(run, [match]), _SHARE_SAVED)
+    return match
+
+
+def _origin(source: Op) -> str:
+    if source.name == "lift_fresh":
+        return "comes in with the array that is converted here"
+    lines = calls_in_user_files([source.site], _may_make_float64)[:3]
+    hint = ", ".join(dict.fromkeys(f"{os.path.basename(frame.file)}:{frame.line}" for frame in lines))
+    return "comes in here with tensors that were made before the step" + (f" (see {hint})" if hint else "")
+
+
+def _may_make_float64(name: str, call: ast.Call) -> bool:
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    names_it = any(getattr(argument, "attr", None) in ("float64", "double") for argument in arguments)
+    return names_it or name in ("double", "DoubleTensor")

@@ -1,0 +1,75 @@
+from collections.abc import Iterator
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.dataflow.parameter_loops import Purpose, parameter_loops
+
+_ADVICE: dict[Purpose, tuple[str, str]] = {
+    "average": (
+        "keeps a moving average of",
+        "with torch.no_grad():\n    torch._foreach_lerp_(averages, params, 1 - decay)",
+    ),
+    "copy": ("copies", "with torch.no_grad():\n    torch._foreach_copy_(targets, params)"),
+    "descent": (
+        "takes a gradient step for",
+        "with torch.no_grad():\n    torch._foreach_add_(params, [p.grad for p in params], alpha=-lr)",
+    ),
+    "clip-norm": (
+        "clips the norm of",
+        "norm = torch.nn.utils.clip_grad_norm_(params, max_norm, foreach=True)",
+    ),
+    "clip-value": ("clamps", "torch.nn.utils.clip_grad_value_(params, limit, foreach=True)"),
+    "norm": (
+        "takes the norm of",
+        "norms = torch.stack(torch._foreach_norm({tensors}))  # ord=1 for absolute values\n"
+        "total = norms.norm()  # or norms.square().sum()",
+    ),
+    "other": (
+        "works through",
+        "# Call each op of the loop once, on the whole list. For example:\n"
+        "torch._foreach_mul_({tensors}, factor)",
+    ),
+}
+
+
+class PerParameterLoop(Pattern):
+    """A Python loop averages, clips or measures a model's tensors one at a time.
+
+    ## Why it is slow
+
+    A model has hundreds of parameters, most of them small. Each pass of the loop pays for several ops and
+    their temporaries, and on a GPU for as many launches, to do very little arithmetic.
+
+    ## Example
+
+    ```python
+    for average, param in zip(averages, params):
+        average.copy_(decay * average + (1 - decay) * param)
+    ```
+
+    ## Fix
+
+    The `torch._foreach_*` ops take whole lists. For gradients, `clip_grad_norm_` and `clip_grad_value_` in
+    `torch.nn.utils` already call them.
+
+    ```python
+    torch._foreach_lerp_(averages, params, 1 - decay)
+    ```
+    """
+
+    slug = "per-parameter-loop"
+    title = "Loop over parameters"
+    safety = "close"
+    explains = ("scalar-reads", "repeated-computation", "rebuilt-constant", "per-chunk-ops")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        for loop in run.dataflow().shared(parameter_loops):
+            action, fix = _ADVICE[loop.purpose]
+            kind = "gradients" if loop.reads_gradients and loop.purpose != "descent" else "parameters"
+            yield Match(
+                message=f"A loop {action} {len(loop.tensors)} {kind} one at a time, in {len(loop.ops):,} ops.",
+                fix=fix.format(tensors="[p.grad for p in params]" if kind == "gradients" else "params"),
+                ops=loop.ops,
+                trial="parameter_loop",
+                details=loop,
+            )

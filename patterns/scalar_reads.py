@@ -1,0 +1,93 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.dataflow.scalar_reads import ElementReads, element_reads
+
+_FEWEST_IN_TRACE = 32  # per step
+_FIX = "values = tensor.tolist()  # once, before the loop\nfor value in values:\n    ..."
+
+
+class ScalarReads(Pattern):
+    """A loop reads a tensor into Python one element at a time, by `.item()`, `float()` or `if`.
+
+    ## Why it is slow
+
+    Each read first makes a tensor for the element and then converts it, which takes a hundred times as long
+    as reading a list. On a GPU each one is also a copy that the host waits for.
+
+    ## Example
+
+    ```python
+    labels = [best[i].item() for i in range(len(best))]
+    hits = sum(1 for guess, truth in zip(guesses, truths) if guess == truth)
+    ```
+
+    ## Fix
+
+    Do the arithmetic on whole tensors, and convert the result once.
+
+    ```python
+    labels = best.tolist()
+    hits = (guesses == truths).sum().item()
+    ```
+    """
+
+    slug = "scalar-reads"
+    title = "Tensor read one element at a time"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        if run.graph is None:
+            yield from _in_trace(run)
+            return
+        for group in run.graph.shared(element_reads):
+            largest = max(group.sources, key=lambda source: source.numel)
+            yield Match(
+                message=f"A loop reads {len(group.reads):,} numbers out of a {list(largest.shape)} tensor, "
+                "one at a time.",
+                fix=_fix(group),
+                ops=group.ops,
+                site=group.reads[0].op.site,
+                count=len(group.reads),
+                safety="close" if any(read.steps for read in group.reads) else "exact",
+                trial="tolist",
+                details=group,
+            )
+
+
+def _fix(group: ElementReads) -> str:
+    steps = dict.fromkeys(step.name for read in group.reads[:8] for step in reversed(read.steps))
+    if not steps:
+        return _FIX
+    return f"# Apply {', '.join(steps)} to the whole tensor first, and then:\n{_FIX}"
+
+
+def _in_trace(run: Run) -> Iterator[Match]:
+    host = run.trace.host
+    reads = host.outermost(host.named("aten::item", "aten::is_nonzero"))
+    if reads.sum() < _FEWEST_IN_TRACE * run.step_count:
+        return
+    ops = host.matching(r"::|^Optimizer\.|^enumerate\(DataLoader\)")
+    outermost = np.flatnonzero(host.outermost(ops))
+    selects = host.named("aten::select")[outermost]
+    is_read = reads[outermost]
+    # Where a read is followed by anything but the next element's select, the loop does more than read.
+    pairs = np.flatnonzero(selects[:-2] & is_read[1:-1] & selects[2:])
+    runs = np.split(pairs, np.flatnonzero(np.diff(pairs) > 4) + 1)
+    by_line = defaultdict(list)
+    for positions in runs:
+        if len(positions) >= _FEWEST_IN_TRACE:
+            rows = outermost[positions[0] : positions[-1] + 2]
+            if (selects | is_read)[positions[0] : positions[-1] + 2].all():
+                by_line[run.trace.event(rows[0]).site.statement].append(rows)
+    for loops in by_line.values():
+        rows = np.concatenate(loops)
+        yield Match(
+            message="A loop reads a tensor into Python one element at a time.",
+            fix=_FIX,
+            events=run.trace.events(rows),
+            count=int(reads[rows].sum()) / run.step_count,
+        )

@@ -1,0 +1,137 @@
+import math
+import re
+from collections.abc import Iterator
+
+from torchtidy.analysis.facts import Loader
+from torchtidy.analysis.loading import Wait, loader_waits
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+
+_HANDOVER_S = 4e-4  # for each tensor of a batch, to map a worker's shared memory
+_MOST_WORKERS = 16
+# With workers, a step that waits for less than this share of its time is only taking batches over.
+_LEAST_GAIN_WITH_WORKERS = 0.1
+_RANDOM_OPS = re.compile(r"aten::(?:rand|randn|randint|uniform_|normal_?|bernoulli_?)$")
+
+
+class SyncDataLoader(Pattern):
+    """The step waits for its DataLoader, which has no workers or too few.
+
+    ## Why it is slow
+
+    Without workers, each batch is read, decoded and augmented in the training process, and the model
+    does nothing meanwhile. With too few, batches are used up faster than they are made.
+
+    ## Example
+
+    ```python
+    loader = DataLoader(dataset, batch_size=64)
+    ```
+
+    ## Fix
+
+    ```python
+    loader = DataLoader(dataset, batch_size=64, num_workers=4, persistent_workers=True)
+    ```
+
+    The finding names the number of workers that this run needs and this machine has cores for. Each worker
+    has its own copy of the dataset and its own random seed, so random augmentations draw other numbers. An
+    `IterableDataset` must split its data by `get_worker_info()`, or every worker yields all of it.
+    """
+
+    slug = "sync-dataloader"
+    title = "Step waits for data"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        for wait in run.shared(loader_waits):
+            if wait.rows is not None:
+                continue  # workers would only hide what per-row-dataloader removes
+            loader = wait.loader
+            if loader is not None and loader.batch_on_device:
+                continue  # a forked worker cannot use the device
+            restarts = loader is not None and _restarts_workers(loader)
+            if loader is None or restarts:
+                workers, saving_s = _workers_to_keep_up(run, wait), wait.exposed_s(run)
+            else:
+                workers, saving_s = _best_workers(run, wait, loader)
+            if saving_s <= wait.has_workers * _LEAST_GAIN_WITH_WORKERS * run.step_time_s:
+                continue
+            yield Match(
+                message=_message(run, wait, restarts),
+                fix=_fix(run, wait, workers, restarts),
+                events=wait.events,
+                site=wait.site,
+                count=wait.fetches,
+                evidence="likely" if loader is None else "proven",
+                safety="changes-training" if _changes_samples(wait) else "exact",
+                modelled_s=saving_s,
+                basis="the wait for batches that workers would overlap with the rest of the step",
+            )
+
+
+def _restarts_workers(loader: Loader) -> bool:
+    return loader.workers > 0 and len(loader.fetches) > 2 and all(fetch.is_first for fetch in loader.fetches)
+
+
+def _workers_to_keep_up(run: Run, wait: Wait) -> int:
+    rest_s = max(run.step_time_s - wait.waited_s, 1e-6)
+    return min(math.ceil(wait.waited_s / rest_s) + 1, _MOST_WORKERS)
+
+
+def _best_workers(run: Run, wait: Wait, loader: Loader) -> tuple[int, float]:
+    """The fewest workers that give nearly all there is to gain on these cores, and that gain."""
+    assert run.facts is not None
+    on_device = run.trace.kernel_count > 0
+    cores, step_s = run.facts.cores, run.step_time_s
+    rest_s = max(step_s - wait.exposed_s(run), 0.0)
+    making_s = step_s * loader.workers if loader.workers else wait.waited_s
+    busy_share = 1.0 if loader.busy_share is None else loader.busy_share
+    training_cores = 1 if on_device else min(run.threads or 1, cores)
+    core_bound_s = (making_s * busy_share + rest_s * training_cores) / cores
+    # On a device the pinning thread takes batches over, off the step's path.
+    handover_s = 0.0 if on_device else _HANDOVER_S * loader.batch_tensors * wait.fetches
+    savings = {
+        workers: step_s - max(rest_s + handover_s, making_s / workers, core_bound_s + handover_s)
+        for workers in range(loader.workers + 1, max(_MOST_WORKERS, 2 * loader.workers) + 1)
+    }
+    best_s = max(savings.values())
+    return next(
+        (workers, saved) for workers, saved in savings.items() if saved >= best_s - 0.03 * abs(best_s)
+    )
+
+
+def _changes_samples(wait: Wait) -> bool:
+    if wait.loader is not None and (wait.loader.draws_random or wait.loader.is_iterable):
+        return True
+    return any(_RANDOM_OPS.match(child.name) for fetch in wait.events[:1] for child in fetch.children)
+
+
+def _message(run: Run, wait: Wait, restarts: bool) -> str:
+    share = f"{min(wait.waited_s / run.step_time_s, 1):.0%} of the step"
+    loader = "a DataLoader" if wait.loader is None else f"the DataLoader over `{wait.loader.dataset}`"
+    if restarts:
+        return f"Every step starts {loader} afresh, and waits {share} for its first batch."
+    if not wait.has_workers:
+        return f"With no workers, {loader} makes its batches in the training process, for {share}."
+    workers = "its workers" if wait.loader is None else f"`num_workers={wait.loader.workers}`"
+    return f"The model waits for {loader} for {share}: {workers} cannot keep up."
+
+
+def _fix(run: Run, wait: Wait, workers: int, restarts: bool) -> str:
+    if restarts:
+        return (
+            "# Make the iterator once, outside the loop, and keep the workers between epochs.\n"
+            "loader = DataLoader(dataset, ..., persistent_workers=True)\n"
+            "for batch in loader:\n"
+            "    ..."
+        )
+    lines = []
+    if wait.loader is not None and wait.loader.is_iterable:
+        lines.append("# First split the data in __iter__ by torch.utils.data.get_worker_info().")
+    number = str(workers)
+    if wait.loader is None and wait.has_workers:
+        lines.append("# If the cores are all busy already, make a sample cheaper instead.")
+        number = f"{workers} * loader.num_workers"
+    pinning = ", pin_memory=True" if run.trace.kernel_count else ""
+    lines.append(f"loader = DataLoader(dataset, ..., num_workers={number}, persistent_workers=True{pinning})")
+    return "\n".join(lines)

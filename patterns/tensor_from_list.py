@@ -1,0 +1,130 @@
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from statistics import median
+
+import numpy as np
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.estimate.timeline import Change, saving_s
+from torchtidy.trace.intervals import Intervals
+from torchtidy.trace.trace import Event
+
+_FEWEST_NUMBERS = 2048
+_FEWEST_TENSORS = 16
+# Converting one number takes some 50 ns. Under this much, the gap holds a bulk copy or nothing.
+_LEAST_NS_PER_NUMBER = 8
+_FROM_ARRAYS = "tensor = torch.from_numpy(np.array(rows))  # then .to(dtype), if torch.tensor was given one"
+_FROM_TENSORS = "tensor = torch.stack(tensors).detach()"
+
+
+@dataclass
+class Conversion:
+    """`torch.tensor` allocates, fills the tensor outside any op, and then calls `to` and `lift_fresh`."""
+
+    allocation: Event
+    lift: Event
+    filled_at: int
+    reads: list[Event]  # one for each element, where the list holds tensors
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.lift.shapes[0])
+
+    @property
+    def fill_ns(self) -> int:
+        return self.filled_at - self.allocation.end
+
+
+class TensorFromList(Pattern):
+    """`torch.tensor` is given a list of arrays or of tensors.
+
+    ## Why it is slow
+
+    It treats them as nested sequences and turns every single number into a Python object on the way, which is
+    a few hundred times slower than copying the memory. The time is spent outside any op, so a profile's
+    table does not show it. Long nested lists of Python numbers are as slow, and have the same fix.
+
+    ## Example
+
+    ```python
+    states = torch.tensor([transition.state for transition in batch])
+    ```
+
+    ## Fix
+
+    Let NumPy join the arrays. For tensors, use `torch.stack`.
+
+    ```python
+    states = torch.from_numpy(np.array([transition.state for transition in batch]))
+    ```
+    """
+
+    slug = "tensor-from-list"
+    title = "Tensor built from a list, number by number"
+    explains = ("scalar-reads", "host-sync", "rebuilt-constant")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        by_line = defaultdict(list)
+        for conversion in _conversions(run):
+            by_line[run.site_of(conversion.lift).statement, bool(conversion.reads)].append(conversion)
+        for (_, of_tensors), found in by_line.items():
+            if len(found) < run.step_count / 2:
+                continue
+            largest = max(found, key=lambda conversion: prod(conversion.shape))
+            what = "tensors, reading each" if of_tensors else "rows, converting each number"
+            last_step = [each for each in found if each.lift.step == found[-1].lift.step]
+            yield Match(
+                message=f"A {list(largest.shape)} tensor is built from a list of {what} on its own.",
+                fix=_FROM_TENSORS if of_tensors else _FROM_ARRAYS,
+                events=[event for each in found for event in (each.allocation, *each.reads, each.lift)],
+                site=run.site_of(largest.lift),
+                count=len(found) / run.step_count,
+                evidence="likely" if run.graph is None else "proven",
+                trial="list_conversion",
+                details=last_step,
+                modelled_s=_filling_s(run, found),
+                basis="the time between allocating the tensor and having filled it",
+            )
+
+
+def _conversions(run: Run) -> Iterator[Conversion]:
+    host = run.trace.host
+    lifts = np.flatnonzero(host.named("aten::lift_fresh"))
+    if not len(lifts):
+        return
+    empties = np.flatnonzero(host.named("aten::empty"))
+    for key in np.unique(host.arguments[lifts]).tolist():
+        shape = next(iter(host.argument_table[key].get("Input Dims") or ()), None)
+        if not isinstance(shape, list) or prod(shape) < _FEWEST_TENSORS:
+            continue
+        for row in lifts[host.arguments[lifts] == key].tolist():
+            earlier = empties[: empties.searchsorted(row)][::-1][:4].tolist()
+            first = next((at for at in earlier if host.parent[at] == host.parent[row]), None)
+            conversion = None if first is None else _read(run, first, row)
+            if conversion is not None:
+                yield conversion
+
+
+def _read(run: Run, first: int, last: int) -> Conversion | None:
+    host = run.trace.host
+    between = np.arange(first + 1, last)
+    siblings = run.trace.events(between[host.parent[between] == host.parent[last]])
+    if not siblings or siblings[-1].name != "aten::to" or any(e.name != "aten::item" for e in siblings[:-1]):
+        return None
+    conversion = Conversion(run.trace.event(first), run.trace.event(last), siblings[-1].start, siblings[:-1])
+    numbers = prod(conversion.shape)
+    if conversion.reads:
+        return conversion if len(conversion.reads) >= _FEWEST_TENSORS else None
+    is_slow = numbers >= _FEWEST_NUMBERS and conversion.fill_ns >= _LEAST_NS_PER_NUMBER * numbers
+    return conversion if is_slow and len(conversion.shape) > 1 else None
+
+
+def _filling_s(run: Run, found: list[Conversion]) -> float:
+    if not run.timeline.has_device and not found[0].reads:
+        # No event lies in the gap, so the profiler has not stretched it.
+        return median(each.fill_ns for each in found) * len(found) / run.step_count / 1e9
+    starts, ends = np.array([(each.allocation.end, each.filled_at) for each in found]).T
+    return saving_s(run, Change(host=((Intervals.union(starts, ends), 1.0),)))

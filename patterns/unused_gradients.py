@@ -1,0 +1,175 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torchtidy.analysis.facts import Facts
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.work import Work
+from torchtidy.dataflow.components import components
+from torchtidy.dataflow.gradients import (
+    gradients,
+    is_tracked,
+    lighter_if_frozen,
+    never_differentiated,
+    parameter_ids,
+)
+from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.estimate.timeline import critical_s
+from torchtidy.source import Frame, Site, is_library
+
+_FEWEST_LAYERS = 2
+_CLEARS = frozenset({"zero_", "_foreach_zero_", "detach", "detach_"})
+_CLIPS = frozenset({"_foreach_norm", "_foreach_mul_", "linalg_vector_norm", "norm", "mul_"})
+_SHARE_OF_FORWARD = 0.25  # that recording for autograd can take, where ops are small
+
+
+class UnusedGradients(Pattern):
+    """Autograd works for gradients that are never computed, or that nothing uses.
+
+    ## Why it is slow
+
+    With autograd on, every op builds a graph node and keeps its inputs alive, and layers such as
+    `TransformerEncoderLayer` cannot take their inference path. That is wasted where no backward follows.
+    For weights that no optimizer updates it is worse: backward computes their gradients, and those of all the
+    activations on the way to them, at about twice the cost of forward.
+
+    ## Example
+
+    ```python
+    accuracy = (model(validation_batch).argmax(1) == labels).float().mean()
+
+    optimizer = torch.optim.Adam(head.parameters())
+    head(backbone(images)).sum().backward()
+    ```
+
+    ## Fix
+
+    ```python
+    with torch.no_grad():
+        accuracy = (model(validation_batch).argmax(1) == labels).float().mean()
+
+    backbone.requires_grad_(False)
+    ```
+
+    If those weights were meant to be trained, add them to the optimizer instead.
+    """
+
+    slug = "unused-gradients"
+    title = "Gradients that nothing uses"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        graph = run.dataflow()
+        if run.facts is not None:
+            trained = {p.object_id for optimizer in run.facts.optimizers for p in optimizer.parameters}
+            idle = never_differentiated(graph)
+            yield from _without_backward(run, run.facts, graph, idle, trained)
+            yield from _never_updated(run, graph, set(idle), trained)
+
+
+def _without_backward(
+    run: Run, facts: Facts, graph: Graph, idle: list[Op], trained: set[int]
+) -> Iterator[Match]:
+    members = set(idle)
+    elsewhere = _callers([op for op in graph.ops if is_tracked(op) and op not in members])
+    by_call: dict[Site, list[Op]] = defaultdict(list)
+    for ops in components(idle, lambda op: [v for v in (*op.inputs, *op.outputs) if v.producer in members]):
+        layers = [op for op in ops if any(value.is_parameter for value in op.inputs)]
+        if len(layers) < _FEWEST_LAYERS or any(run.trace.event(row).backward for row in layers[-1].events):
+            continue
+        # A result that Python merely holds may be for a later step's backward, as in a policy's rollout.
+        is_held = any(not op.writes and not any(value.users for value in op.outputs) for op in ops)
+        if is_held and (parameter_ids(graph, layers) & trained) - facts.in_eval_mode:
+            continue
+        by_call[_model_call(layers[0], elsewhere)] += ops
+    for site, ops in by_call.items():
+        match = Match(
+            message=f"Autograd records {len(ops):,} ops that no backward pass comes through.",
+            fix="with torch.no_grad():\n    output = model(batch)",
+            ops=ops,
+            site=site,
+            safety="close" if any(map(_has_inference_path, ops)) else "exact",
+            trial="no_grad",
+            basis="a quarter of the forward ops' time, which recording them for autograd can reach",
+        )
+        match.bound_s = _SHARE_OF_FORWARD * Work.of(run, [match]).host_s
+        yield match
+
+
+def _has_inference_path(op: Op) -> bool:
+    return op.name == "scaled_dot_product_attention" or op.name == "lstm"
+
+
+def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> Iterator[Match]:
+    learning = [
+        value
+        for value in graph.inputs
+        if value.is_parameter and value.requires_grad and value.is_plain
+        if any(is_tracked(op) and op not in idle for op in value.users)
+    ]
+    reads: dict[int | None, set[str]] = defaultdict(set)
+    for gradient in graph.shared(gradients).values():
+        users = (op for alias in graph.aliases(gradient) for op in alias.users)
+        reads[gradient.gradient_of] |= {op.name for op in users} - _CLEARS
+    # With no optimizer over this model, the gradients may be the very result, or for a step of the user's
+    # own.
+    if not any(value.object_id in trained for value in learning) or not _accumulates(graph):
+        return
+    unused = [
+        value for value in learning if value.object_id not in trained and reads[value.object_id] <= _CLIPS
+    ]
+    ops = lighter_if_frozen(graph, {value.storage for value in unused})
+    ops = [op for op in ops if op not in idle]
+    if not ops:
+        return
+    is_clipped = any(reads[value.object_id] for value in unused)
+    members = set(ops)
+    elsewhere = _callers([op for op in graph.ops if op.backward and op not in members])
+    nodes = [run.trace.event(row) for op in ops for node in op.backward for row in node.events]
+    yield Match(
+        message=f"Backward computes gradients for {len(unused)} parameters that no optimizer updates"
+        f"{_owners(unused)}.",
+        fix=_freezing(is_clipped),
+        ops=[node for op in ops for node in op.backward],
+        site=_model_call(ops[0], elsewhere),
+        safety="changes-training" if is_clipped else "exact",
+        trial="frozen_weights",
+        details=(ops, unused),
+        bound_s=critical_s(run, nodes),
+        basis="the backward of every op that reads those weights, or leads only to them",
+    )
+
+
+def _accumulates(graph: Graph) -> bool:
+    """`autograd.grad` computes only what it is asked for."""
+    return any(op.phase == "backward" and op.name.endswith("AccumulateGrad") for op in graph.ops)
+
+
+def _owners(parameters: list[Value]) -> str:
+    names = [value.name for value in parameters if value.name]
+    return f", such as `{names[0]}`" if names else ""
+
+
+def _freezing(is_clipped: bool) -> str:
+    caveat = "# Their gradients count towards the norm that is clipped, so clipping will be milder.\n"
+    return caveat * is_clipped + (
+        "trained = {p for group in optimizer.param_groups for p in group['params']}\n"
+        "for p in model.parameters():\n"
+        "    p.requires_grad_(p in trained)"
+    )
+
+
+def _callers(ops: list[Op]) -> set[tuple[Frame, ...]]:
+    stacks = {op.site.frames for op in ops}
+    return {frames[depth:] for frames in stacks for depth in range(len(frames))}
+
+
+def _model_call(op: Op, elsewhere: set[tuple[Frame, ...]]) -> Site:
+    """The line that calls the outermost module around the op, short of one whose other work is needed."""
+    frames = op.site.frames
+    depth = 0
+    while depth + 1 < len(frames) and frames[depth + 1 :] not in elsewhere:
+        if frames[depth].function != "forward" and not is_library(frames[depth].file):
+            if not any(frame.function == "forward" for frame in frames[depth:]):
+                break
+        depth += 1
+    return Site(frames[depth:])

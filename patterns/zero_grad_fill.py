@@ -1,0 +1,112 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.dataflow.gradients import gradients
+from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.trace.trace import Event
+
+_ZEROING = ("zero_", "_foreach_zero_", "fill_", "zeros_like", "zeros", "new_zeros")
+_FIX = "optimizer.zero_grad(set_to_none=True)  # or model.zero_grad(), or p.grad = None"
+_BASIS = "filling the gradients, and adding to them in backward"
+
+
+class ZeroGradFill(Pattern):
+    """Gradients are filled with zeros instead of being dropped.
+
+    ## Why it is slow
+
+    Each gradient is written once to zero it, and backward then adds the new gradient to those zeros. Where
+    `.grad` is `None`, backward just keeps the tensor that it has computed.
+
+    ## Example
+
+    ```python
+    optimizer.zero_grad(set_to_none=False)
+    ```
+
+    ## Fix
+
+    ```python
+    optimizer.zero_grad()
+    ```
+
+    That drops the gradients from PyTorch 2.0 on. A parameter that gets no gradient in some step is then
+    skipped by the optimizer, where a zero gradient would still apply momentum and weight decay.
+    """
+
+    slug = "zero-grad-fill"
+    title = "Gradients zeroed instead of dropped"
+    explains = ("per-parameter-loop", "rebuilt-constant")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        if run.trace.host.matching("GraphLaunch").any():
+            return  # a CUDA graph needs its gradients to stay where they are
+        yield from _in_trace(run) if run.graph is None else _in_dataflow(run, run.graph)
+
+
+def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
+    known: dict[int, Value] = graph.shared(gradients)
+    by_line: dict[object, list[Op]] = defaultdict(list)
+    for op in graph.named(*_ZEROING):
+        if op.phase != "backward" and (op.name != "fill_" or op.args["value"] == 0):
+            by_line[op.site.statement].append(op)
+    for ops in by_line.values():
+        # A part of a gradient is being masked, and views of one buffer, as in DDP's buckets, must stay there.
+        targets = {
+            value.storage: value
+            for op in ops
+            for value in op.writes or op.outputs
+            if value.storage in known and value.numel == known[value.storage].numel and not value.offset
+        }
+        additions = {storage: _first_addition(graph, value) for storage, value in targets.items()}
+        nodes = [node for node in additions.values() if node is not None]
+        if not nodes or 2 * len(targets) < sum(len(op.writes or op.outputs) for op in ops):
+            continue
+        idle = len(targets) - len(nodes)
+        caveat = (
+            f"\n# {idle} of them got no new gradient, and the optimizer would skip those." if idle else ""
+        )
+        yield Match(
+            message=f"{len(targets)} gradients are filled with zeros, which backward then adds to.",
+            fix=_FIX + caveat,
+            ops=ops,
+            events=[add for node in nodes for row in node.events for add in _additions(run.trace.event(row))],
+            safety="changes-training" if idle else "exact",
+            trial="gradient_zeroing",
+            details=[value for storage, value in targets.items() if additions[storage] is not None],
+            basis=_BASIS,
+        )
+
+
+def _first_addition(graph: Graph, gradient: Value) -> Op | None:
+    return next((op for op in graph.writers(gradient) if op.phase == "backward"), None)
+
+
+def _additions(node: Event) -> list[Event]:
+    return [event for event in node.descendants() if event.name == "aten::add_"][:1]
+
+
+def _in_trace(run: Run) -> Iterator[Match]:
+    host = run.trace.host
+    spans = host.matching(r"^Optimizer\.zero_grad#")
+    if not spans.any():
+        return
+    fills = host.outermost(host.named("aten::zero_", "aten::_foreach_zero_")) & host.within(spans)
+    calls = run.trace.events(host.outermost(spans) & host.containing(fills))
+    if not calls:
+        return
+    additions = run.trace.events(
+        host.named("aten::add_") & host.within(host.named("torch::autograd::AccumulateGrad"))
+    )
+    if not host.named("aten::_foreach_zero_").any():
+        # With gradient accumulation, only the first addition after each fill goes away.
+        additions = additions[:: max(1, round(len(additions) / int(fills.sum())))]
+    yield Match(
+        message="`zero_grad` fills the gradients with zeros, which backward then adds to.",
+        fix=_FIX,
+        events=[*calls, *additions],
+        count=len(calls) / run.step_count,
+        basis=_BASIS,
+    )

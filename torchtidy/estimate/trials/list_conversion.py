@@ -1,0 +1,41 @@
+"""`torch.tensor` over a list, against joining its items in one call."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchtidy.analysis.pattern import Match
+from torchtidy.analysis.run import Run
+from torchtidy.estimate.trial import Trial
+
+_MOST_NUMBERS = 200_000
+
+
+def build(run: Run, match: Match) -> Trial:
+    largest = max(match.details, key=lambda conversion: prod(conversion.shape))
+    lift = run.op_of(largest.lift)
+    dtype = lift.output.dtype if lift is not None else "float32"
+    count, *row = largest.shape
+    in_step = sum(prod(conversion.shape) for conversion in match.details)
+    if largest.reads:
+        read = run.op_of(largest.reads[0])
+        device = read.inputs[0].device if read is not None else "cpu"
+        tensors = list(torch.ones(count * prod(row), dtype=getattr(torch, dtype), device=device))
+        return Trial(
+            before=lambda: torch.tensor(tensors),
+            after=lambda: torch.stack(tensors).detach(),
+            device=device,
+            basis=f"torch.tensor over {len(tensors):,} tensors, against torch.stack",
+            per_step=in_step / len(tensors),
+        )
+    count = min(count, max(_MOST_NUMBERS // prod(row), 1))
+    arrays: list[Any] = [np.ones(row, dtype if hasattr(np, dtype) else "float32") for _ in range(count)]
+    return Trial(
+        before=lambda: torch.tensor(arrays),
+        after=lambda: torch.from_numpy(np.array(arrays)),
+        device="cpu",
+        basis=f"torch.tensor over {count:,} arrays of the recorded shape, against np.array",
+        per_step=in_step / (count * prod(row)),
+    )
