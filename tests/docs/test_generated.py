@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.reports import full_summary
+from torchtidy import Report
+
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
@@ -24,3 +27,10 @@ def test_the_code_in_the_manuals_is_python(pages):
     assert samples
     for sample in samples:
         ast.parse(sample)
+
+
+def test_every_json_key_is_documented():
+    text = (DOCS / "reports.md").read_text(encoding="utf-8").partition("\n## JSON")[2]
+    documented = set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", text, re.MULTILINE))))
+    data = Report(full_summary()).to_dict()
+    assert documented == {*data, *data["findings"][0]}

@@ -25,7 +25,7 @@ def test_it_answers_how_long_how_fast_and_what_first():
     assert f"{FILE}:20" in text
     assert STATEMENT in text
     assert "torchtidy bench split-cat" in text
-    assert "wait for rank 1" in text
+    assert re.search(r"\n +1 +100 ms .* sync-bound, straggler", text)
     assert "1 minor finding, 1 pattern not checked" in text
 
 

@@ -21,7 +21,6 @@ _MOST_SPANS = 5000  # in the whole timeline
 
 def render(summary: Summary) -> str:
     findings, minor = summary.findings[:_MOST_FINDINGS], summary.minor[:_MOST_MINOR]
-    ranks = sorted(summary.ranks, key=lambda row: not row.is_straggler)[:_MOST_RANKS]
     lanes = len(findings) + len(summary.step_view.lanes if summary.step_view else ())
     script = _asset("report.js")
     return (
@@ -31,7 +30,7 @@ def render(summary: Summary) -> str:
             summary=summary,
             findings=findings,
             minor=minor,
-            ranks=sorted(ranks, key=lambda row: row.rank),
+            ranks=wording.notable_ranks(summary, _MOST_RANKS),
             spans_per_lane=_MOST_SPANS // max(lanes, 1),
             patterns=catalog.linked_patterns(summary, findings + minor),
             passes=catalog.linked_passes(findings + minor),

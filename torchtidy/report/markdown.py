@@ -114,18 +114,8 @@ def _folded_sections(summary: Summary) -> Iterator[str]:
 
 
 def _ranks_table(summary: Summary) -> str:
-    shown = sorted(summary.ranks, key=lambda row: not row.is_straggler)[:_ROWS]
-    rows = [
-        (
-            f"**{row.rank} (straggler)**" if row.is_straggler else str(row.rank),
-            wording.duration(row.step_time_s),
-            wording.duration(row.wait_s),
-            f"{row.kernels:,}",
-            row.breakdown.verdict if row.breakdown else "",
-        )
-        for row in sorted(shown, key=lambda row: row.rank)
-    ]
-    listed = table(rows, ("Rank", "Step", "Waits for others", "Kernels", "Verdict"), right=(1, 2, 3))
+    rows = [*map(wording.rank_cells, wording.notable_ranks(summary, _ROWS))]
+    listed = table(rows, [*map(str.capitalize, wording.RANK_HEADERS)], right=(0, 1, 2, 3))
     more = len(summary.ranks) - len(rows)
     return f"{listed}\n\n{more} more are in the HTML report." if more else listed
 

@@ -80,11 +80,11 @@ def show(summary: Summary, stream: TextIO, *, saved: bool = False) -> None:
 def render(summary: Summary, style: Style | None = None, *, saved: bool = False) -> str:
     """`saved` leaves out the advice to save the report."""
     style = style or Style()
-    blocks = [_opening(summary, style), _table(summary, style)]
+    blocks = [_opening(summary, style), _table(summary, style), _ranks(summary, style)]
     closing = _closing(summary, style, saved)
     room = _SCREEN_LINES - sum(len(block) + 1 for block in (*blocks, closing) if block)
     for number, finding in enumerate(summary.findings, 1):
-        details = _details(number, finding, style)
+        details = _details(number, finding, summary, style)
         room -= len(details) + 1
         if room < 0 and number > 1:
             break
@@ -99,8 +99,6 @@ def _opening(summary: Summary, style: Style) -> list[str]:
         lines += style.wrap(wording.verdict(breakdown))
         shares = (f"{name} {wording.percent(share)}" for name, _, share in wording.parts(breakdown.parts_s))
         lines += style.wrap(" · ".join(shares), "dim")
-    if stragglers := [row.rank for row in summary.ranks if row.is_straggler]:
-        lines += style.wrap(f"The other ranks wait for rank {wording.ranges(stragglers)}.", "yellow")
     return lines + style.wrap(wording.headline(summary), "bold")
 
 
@@ -119,22 +117,34 @@ def _table(summary: Summary, style: Style) -> list[str]:
         for number, finding in enumerate(summary.findings[:_TABLE_ROWS], 1)
     ]
     lines = style.table(rows, ("#", "saves", "speedup", "estimate", "pattern", "where"), right=(0, 1, 2))
-    if more := len(summary.findings) - len(rows):
-        lines.append(style.paint(f"     and {more} more", "dim"))
-    return lines
+    return lines + _more(len(summary.findings) - len(rows), style)
 
 
-def _details(number: int, finding: Finding, style: Style) -> list[str]:
+def _ranks(summary: Summary, style: Style) -> list[str]:
+    rows = [*map(wording.rank_cells, wording.notable_ranks(summary, _TABLE_ROWS))]
+    if not rows:
+        return []
+    return style.table(rows, wording.RANK_HEADERS, right=(0, 1, 2, 3)) + _more(
+        len(summary.ranks) - len(rows), style
+    )
+
+
+def _more(count: int, style: Style) -> list[str]:
+    return [style.paint(f"     and {count} more", "dim")] if count else []
+
+
+def _details(number: int, finding: Finding, summary: Summary, style: Style) -> list[str]:
     indent = "   "
+    notes = [wording.frequency(finding, summary), *wording.location_notes(finding)]
     lines = [
         f"{style.paint(f'{number}. {one_line(finding.title)}', 'bold')}  {style.place(finding)}".rstrip()
     ]
-    lines += style.wrap(", ".join(wording.location_notes(finding)), "dim", indent=indent, most=2)
+    lines += style.wrap(", ".join(notes), "dim", indent=indent, most=2)
     if statement := one_line(wording.statement(finding)):
         lines.append(
             style.paint(wording.clipped(f"{indent}{finding.line} | {statement}", style.width), "yellow")
         )
-    lines += style.wrap(finding.message, indent=indent)
+    lines += style.wrap(finding.message, indent=indent, most=5)
     lines.append(style.paint(f"{indent}Fix ({finding.safety}):", "dim"))
     fix = wording.abridged(finding.fix, _FIX_LINES)
     lines += [style.paint(f"{indent}  {line}".rstrip(), "green") for line in fix.split("\n")]

@@ -4,7 +4,7 @@ import os
 import re
 
 from torchtidy.analysis.finding import Benchmark, Finding
-from torchtidy.analysis.summary import Breakdown, Summary
+from torchtidy.analysis.summary import Breakdown, RankRow, Summary
 
 SAFETY = {
     "exact": "The numbers stay the same, bit for bit.",
@@ -20,6 +20,7 @@ EVIDENCE = {
     "proven": "Shown by the recorded step.",
     "likely": "Inferred from profiler events, which hold no dataflow.",
 }
+RANK_HEADERS = ("rank", "step", "waits for others", "kernels", "verdict")
 
 # Control characters start terminal escapes, direction marks reorder text, and surrogates cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -163,6 +164,24 @@ def subtitle(summary: Summary) -> list[str]:
     return [part for part in parts if part]
 
 
+def shown_rank(summary: Summary) -> str:
+    """Of many ranks, the one whose breakdown and timeline the summary holds."""
+    ranks = [row.rank for row in summary.ranks if row.breakdown == summary.breakdown]
+    return f"on rank {ranks[0]}" if len(ranks) == 1 < len(summary.ranks) else ""
+
+
+def notable_ranks(summary: Summary, most: int) -> list[RankRow]:
+    """Stragglers and then the slowest, in the order of their numbers. None for a single process."""
+    rows = sorted(summary.ranks, key=lambda row: (not row.is_straggler, -row.step_time_s))[:most]
+    return sorted(rows, key=lambda row: row.rank) if len(summary.ranks) > 1 else []
+
+
+def rank_cells(row: RankRow) -> tuple[str, ...]:
+    notes = [row.breakdown.verdict if row.breakdown else "", "straggler" if row.is_straggler else ""]
+    figures = (duration(row.step_time_s), duration(row.wait_s), f"{row.kernels:,}")
+    return (str(row.rank), *figures, ", ".join(filter(None, notes)))
+
+
 def best_step_s(summary: Summary) -> float:
     return summary.step_time_s - summary.total_saving_s
 
@@ -241,12 +260,14 @@ def replay_facts(benchmark: Benchmark) -> list[str]:
     return facts
 
 
+def frequency(finding: Finding, summary: Summary) -> str:
+    often = f"{'once' if finding.count == 1 else counted(finding.count, 'time')} per {period(summary)}"
+    return f"{often}, costing {duration(finding.cost_s)}" if finding.cost_s else often
+
+
 def estimate_facts(finding: Finding, summary: Summary) -> str:
     """How often it happens, what it costs, and where the saving comes from."""
-    facts = [f"{'once' if finding.count == 1 else counted(finding.count, 'time')} per {period(summary)}"]
-    if finding.cost_s:
-        facts.append(f"costing {duration(finding.cost_s)}")
-    text = sentence(", ".join(facts))
+    text = sentence(frequency(finding, summary))
     if finding.saving_range_s:
         low, high = map(duration, finding.saving_range_s)
         text += f" The saving lies between {low} and {high}." if low != high else ""
@@ -254,7 +275,7 @@ def estimate_facts(finding: Finding, summary: Summary) -> str:
 
 
 def _basis(finding: Finding) -> str:
-    return sentence(f"{finding.estimate}: {finding.basis}") if finding.basis else ESTIMATE[finding.estimate]
+    return sentence(f"Basis: {finding.basis}") if finding.basis else ESTIMATE[finding.estimate]
 
 
 def verdict(breakdown: Breakdown) -> str:
