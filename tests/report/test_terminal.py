@@ -61,6 +61,13 @@ def test_colour_is_only_for_a_terminal_that_wants_it(monkeypatch):
     assert shown(Tty(), here) == plain
 
 
+def test_a_narrow_encoding_gets_plain_signs():
+    stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    terminal.show(summary(finding(saving_s=5e-6, file="modèle.py")), stream)
+    assert b"5.00 us" in stream.buffer.getvalue()
+    assert rb"mod\xe8le.py:20" in stream.buffer.getvalue()
+
+
 @pytest.mark.parametrize(
     ("seconds", "text"),
     [

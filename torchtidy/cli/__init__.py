@@ -5,7 +5,6 @@ It imports what is slow to load inside `main`, so that help answers at once.
 """
 
 import argparse
-import io
 import os
 import sys
 from collections.abc import Sequence
@@ -44,7 +43,6 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    _never_fail_to_encode()
     try:
         command, args = parse(sys.argv[1:] if argv is None else argv)
         return int(command.main(args))
@@ -93,9 +91,3 @@ def _main_parser() -> _Parser:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     return parser
-
-
-def _never_fail_to_encode() -> None:
-    """A report holds text from anywhere, and the console's encoding may be narrow."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")

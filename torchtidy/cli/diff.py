@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from torchtidy.report import comparison_text, stored
     from torchtidy.report.comparison import compare
-    from torchtidy.report.terminal import Style
+    from torchtidy.report.terminal import Style, write
 
     comparison = compare(stored.load(args.before), stored.load(args.after))
-    print(comparison_text.render(comparison, Style.of(sys.stdout)))
+    write(comparison_text.render(comparison, Style.of(sys.stdout)), sys.stdout)
     return 0

@@ -18,10 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from torchtidy.analysis.discovery import load_failures
     from torchtidy.report import manual_text
-    from torchtidy.report.terminal import Style
+    from torchtidy.report.terminal import Style, write
 
     for failure in load_failures():
         print(f"warning: {failure}", file=sys.stderr)
     style = Style.of(sys.stdout)
-    print(manual_text.index(style) if args.name is None else manual_text.entry(args.name, style))
+    write(manual_text.index(style) if args.name is None else manual_text.entry(args.name, style), sys.stdout)
     return 0
