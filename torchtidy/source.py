@@ -11,7 +11,7 @@ from typing import NamedTuple
 _OWN_ROOT = os.path.dirname(os.path.abspath(__file__)).replace("\\", "/") + "/"
 _STDLIB = sysconfig.get_paths()["stdlib"].replace("\\", "/") + "/"
 _INSTALLED = re.compile(r"(?:^|/)(?:site|dist)-packages/")
-_TORCH = re.compile(r"(?:^|/(?:site|dist)-packages/)(?:torch|functorch)/")
+_TORCH = re.compile(r"(?:^|(?:^|/)(?:site|dist)-packages/)(?:torch|functorch)/")
 _PLUMBING = re.compile(
     r"^<(?:frozen|built-in|eval_with_key)"
     r"|(?:^|/lib/python[\d.]+/)(?:contextlib|functools|runpy|threading|typing)\.py$"

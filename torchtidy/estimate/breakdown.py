@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
+from torchtidy.analysis.device import steady_step_s
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.summary import Bound, Breakdown
+from torchtidy.estimate.critical_path import Change, CriticalPath
 from torchtidy.trace import vocabulary
 from torchtidy.trace.intervals import Intervals
 
@@ -90,6 +94,10 @@ def _device_breakdown(run: Run) -> Breakdown:
     losses[_DOWNLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.downloads))
     losses[_COLLECTIVES] = share(parts["communication"])
     verdict, reason = _verdict(losses, f"The device computes for {share(parts['compute']):.0%} of the time")
+    if verdict == "compute-bound" and _host_sets_pace(run):
+        reason += " The host never gets far enough ahead to wait for it, so faster kernels alone gain little."
+    if (unrecorded := share(causes["unrecorded work"])) >= 0.05:
+        reason += f" For {unrecorded:.0%} it has work queued, and runs something that is not in the trace."
 
     scale = run.step_time_s / max(window - added, 1)
     parts_s = {name: time.total * scale for name, time in parts.items()}
@@ -101,6 +109,11 @@ def _device_breakdown(run: Run) -> Breakdown:
         parts_s=parts_s,
         idle_s={name: time.total * scale * idle_scale for name, time in by_size if time.total * idle_scale},
     )
+
+
+def _host_sets_pace(run: Run) -> bool:
+    no_device_work = Change(device=np.ones(len(run.trace.device)))
+    return run.shared(CriticalPath).saving_s(no_device_work) < 0.05 * steady_step_s(run)
 
 
 def _verdict(losses: dict[_Loss, float], otherwise: str) -> tuple[Bound, str]:
@@ -120,7 +133,8 @@ def _startup_note(run: Run) -> str:
     timeline = run.timeline
     share = 1 - timeline.steady.total / timeline.window.total
     if share >= 0.05:
-        return f" That leaves out start-up, which is {share:.0%} of the {'steps' if run.trace.steps else 'trace'}."
+        whole = "profiled time" if run.trace.steps else "trace"
+        return f" That leaves out start-up, which is {min(share, 0.99):.0%} of the {whole}."
     if warm_up := next(iter(timeline.period.steps), 0):
         return f" That leaves out {'the first step' if warm_up == 1 else f'{warm_up} steps'} as start-up."
     return ""

@@ -76,10 +76,7 @@ class CriticalPath:
         )
         self._starts = device.start[rows]
         self._queued = self._starts - timeline.ready[rows]
-        # A call that goes on to wait has launched its work by the time it starts waiting.
-        launch = device.launch[rows]
-        called, returned = (np.append(times, last)[launch] for times in (trace.host.start, trace.host.end))
-        self._launches = np.minimum(np.where(self._waiting.holds(called), called, returned), self._starts)
+        self._launches = np.minimum(np.append(trace.host.end, last)[device.launch[rows]], self._starts)
 
     def saving_s(self, change: Change) -> float:
         """Per step."""
@@ -147,7 +144,7 @@ class CriticalPath:
         return gains
 
     def _device_gains(self, shares: Shares | None, times: Column) -> NDArray[np.float64]:
-        """What the device could have gained by each time: its slack, and work that no other work runs beside."""
+        """What the device could have gained by each time: its slack, and work with nothing beside it."""
         gains = self._starved.before(times).astype(np.float64)
         if shares is None or not shares.any():
             return gains

@@ -12,6 +12,7 @@ from torchtidy.estimate.critical_path import Change, CriticalPath
 from torchtidy.estimate.step_view import step_view
 from torchtidy.trace.columns import Column, Mask
 from torchtidy.trace.intervals import Intervals
+from torchtidy.trace.kernels import mask_of
 from torchtidy.trace.trace import Event
 
 __all__ = ["Change", "breakdown", "critical_s", "removing", "saving_s", "step_view"]
@@ -29,8 +30,7 @@ def critical_s(run: Run, events: Iterable[Event], *, host: float = 1.0, device: 
 def removing(run: Run, rows: Mask | Column, *, host: float = 1.0, device: float = 1.0) -> Change:
     """The change that `critical_s` prices, for host rows."""
     columns, timeline = run.trace.host, run.timeline
-    chosen = np.zeros(len(columns), np.bool_)
-    chosen[rows] = True
+    chosen = mask_of(columns, rows)
     time = ((Intervals.of(columns, chosen), host),) if host else ()
     if not timeline.has_device:
         return Change(host=time)

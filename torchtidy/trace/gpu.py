@@ -22,7 +22,7 @@ class Gpu:
 
     @classmethod
     def of(cls, trace: Trace) -> Gpu:
-        """The device that ran the first kernel. Without a header, library kernels give its generation away."""
+        """The one that ran the first kernel. Without a header, library kernels give its generation away."""
         used = trace.device.device[:1].tolist()
         device = next((device for device in trace.header.devices if device.id in used), Device(0))
         is_amd = (

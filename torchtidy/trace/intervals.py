@@ -81,7 +81,7 @@ class Intervals:
         return self.before(ends) - self.before(starts)
 
     def time_of(self, amounts: Column) -> Column:
-        """The inverse of `before`: the earliest time by which each amount has passed. The set must not be empty."""
+        """The earliest time by which each amount of the set, which must not be empty, has passed."""
         amounts = np.minimum(amounts, self.total)
         index = np.maximum(self._before_each.searchsorted(amounts) - 1, 0)
         times: Column = self.start[index] + amounts - self._before_each[index]

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from torchtidy.trace import vocabulary
-from torchtidy.trace.columns import KERNEL, MEMCPY, Column, Mask
+from torchtidy.trace.columns import KERNEL, MEMCPY, Column, Mask, Spans
 from torchtidy.trace.trace import Trace
 
 _COLLECTIVE = re.compile(
@@ -23,6 +23,12 @@ _HALF = re.compile(
 _TF32 = re.compile(r"tf32|tensorop_s1688(?:gemm|fprop|dgrad|wgrad)")
 _FLOAT32 = re.compile(r"sgemm|scudnn|f32|fp32|<(?:int, )?float|^cijk_\w{9}_s")
 _SCALAR_FLOAT32_MATMUL = re.compile(r"sgemm|gemm_f32f32_f32f32")
+
+
+def mask_of(spans: Spans, rows: Mask | Column) -> Mask:
+    mask = np.zeros(len(spans), np.bool_)
+    mask[rows] = True
+    return mask
 
 
 class Kernels:
@@ -46,14 +52,16 @@ class Kernels:
         launched: Mask = np.append(self._host.within(host_rows), False)[self._device.launch]
         return launched
 
+    def calls_of(self, chosen: Mask) -> Mask:
+        """Which host rows are the runtime calls that launched these."""
+        return mask_of(self._host, self._device.launch[chosen & (self._device.launch >= 0)])
+
     def launchers(self, chosen: Mask) -> Column:
         """The ops, or else the bare runtime calls, that launched these."""
-        calls = self._device.launch[chosen]
-        calls = calls[calls >= 0]
+        calls = np.flatnonzero(self.calls_of(chosen))
         parents = self._host.parent[calls]
         is_op = np.append(vocabulary.real_ops(self._host), False)[parents]
-        rows: Column = np.unique(np.where(is_op, parents, calls))
-        return rows
+        return np.flatnonzero(mask_of(self._host, np.where(is_op, parents, calls)))
 
     @cached_property
     def kernels(self) -> Mask:
@@ -77,6 +85,10 @@ class Kernels:
     @cached_property
     def downloads(self) -> Mask:
         return self.named_like(re.compile("dtoh"), self._device.kind == MEMCPY)
+
+    @cached_property
+    def pageable(self) -> Mask:
+        return self.named_like(re.compile("pageable"), self._device.kind == MEMCPY)
 
     @cached_property
     def anonymous(self) -> Mask:

@@ -42,7 +42,7 @@ class Period:
         start, end = _step_bounds(trace)
         last = _last_whole_step(trace)
         warming = (stalls | compiling).between(start, end) > _WARM_UP_SHARE * (end - start)
-        # What goes on into the last step is no warm-up: a function that compiles every time does so in steady state.
+        # What happens in every step, such as compiling again, is steady state.
         first = 0 if warming[: last + 1].all() else int(np.argmin(warming))
         if last == 0:
             stalls = _with_cold_prefix(stalls | compiling, trace.start)
@@ -130,7 +130,7 @@ def _one_off(trace: Trace, calls: Mask) -> Mask:
 
 
 def _slow_first_calls(trace: Trace, long: Mask, calls: Mask) -> Mask:
-    """Device ops that are slow in themselves at their first call only: heuristics, or the profiler's own set-up."""
+    """Device ops that are slow only at their first call: heuristics, or the profiler's own set-up."""
     host = trace.host
     on_device = vocabulary.aten_ops(host) & host.containing(calls) | host.matching(r"^aten::empty")
     nested = host.parent >= 0

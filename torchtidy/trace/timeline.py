@@ -8,10 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from torchtidy.trace import vocabulary
-from torchtidy.trace.columns import OP, RUNTIME, Column, Mask
+from torchtidy.trace.columns import RUNTIME, Column, Mask
 from torchtidy.trace.gpu import Gpu
 from torchtidy.trace.intervals import Intervals, share_out
-from torchtidy.trace.kernels import Kernels
+from torchtidy.trace.kernels import Kernels, mask_of
 from torchtidy.trace.startup import Period
 from torchtidy.trace.trace import Trace
 
@@ -32,10 +32,11 @@ class Waits:
     rows: Column
     start: Column
     end: Column  # when the device let the host go: `start` if it was idle already
+    is_sync: Mask  # false for a free, and for a call that found the launch queue full
 
 
 class Timeline:
-    """Everything is worked out on first use. With several devices, the device is busy while any of them is."""
+    """Worked out on first use. With several devices, the device is busy while any of them is."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -115,19 +116,21 @@ class Timeline:
         """The device's idle time, in disjoint parts. A cause comes before its symptoms."""
         host, device, starved = self.trace.host, self.trace.device, self.starved
         short = starved.lengths <= _DISPATCH_GAP_NS
-        uploads = self.kernels.uploads
-        upload_calls = device.launch[uploads & (device.launch >= 0)]
+        queued = self.parts["idle"] - starved
+        upload_ops, read_ops = self.transfer_ops
         allocating = host.matching(vocabulary.MALLOC) | host.matching(vocabulary.FREE)
-        feeds_upload = Intervals.of(device, uploads).holds(starved.end)
+        feeds_upload = Intervals.of(device, self.kernels.uploads).holds(starved.end)
         claims = {
             "start-up": self.period.startup,
-            "between queued kernels": self.parts["idle"] - starved,
+            # With work queued for this long, the device was running something that the trace lacks.
+            "unrecorded work": queued.pick(queued.lengths > _DISPATCH_GAP_NS),
+            "between queued kernels": queued,
             "data loading": self._host_time(host.matching(vocabulary.LOADER)),
             "compilation": self._host_time(host.matching(vocabulary.COMPILATION)),
             "allocation": self._host_time(allocating),
             "communication": self.host_communication,
-            "copying input": self._host_time(upload_calls),
-            "syncs": Intervals.union(*self.sync_shadows),
+            "copying input": self._host_time(upload_ops),
+            "syncs": Intervals.union(*self.sync_shadows) | self._host_time(read_ops),
             "preparing input": starved.pick(~short & feeds_upload),
             "optimizer": self._host_time(host.matching(vocabulary.OPTIMIZER)),
             "launching kernels": starved.pick(short),
@@ -155,40 +158,47 @@ class Timeline:
     def waits(self) -> Waits:
         host, device = self.trace.host, self.trace.device
         threads = np.unique(host.thread[device.launch[device.launch >= 0]])
-        syncs = host.matching(vocabulary.SYNC_CALL)
+        # An asynchronous copy blocks all the same where the host's memory is pageable.
+        syncs = host.matching(vocabulary.SYNC_CALL) | self.kernels.calls_of(self.kernels.pageable)
         long = (host.kind == RUNTIME) & (host.duration > _BLOCKED_NS)
         rows = np.flatnonzero((syncs | long) & np.isin(host.thread, threads))
         start, end = host.start[rows], host.end[rows]
-        blocked = self.busy.between(start, end)
-        may_block = host.matching(vocabulary.MEMCPY_CALL) | host.matching(vocabulary.FREE) | syncs
         queued = np.sort(self.ready).searchsorted(start) - device.start.searchsorted(start)
-        held = (blocked > _BLOCKED_NS) & (may_block[rows] | (queued >= _DEEP_QUEUE))
+        may_block = (syncs | host.matching(vocabulary.FREE))[rows] | (queued >= _DEEP_QUEUE)
+        held = may_block & (self.busy.between(start, end) > _BLOCKED_NS)
         # A sync that returns at once while the device is busy was on another stream, and holds nobody back.
-        keep = held | (syncs[rows] & ~self.busy.holds(end))
-        if keep.any() and len(self.busy):
+        kept = np.flatnonzero(held | (syncs[rows] & ~self.busy.holds(end)))
+        if len(self.busy):
             end = np.maximum(self.busy.time_of(self.busy.before(end)), start)
-        order = np.flatnonzero(keep)[np.argsort(end[keep], kind="stable")]
-        return Waits(rows[order], start[order], end[order])
+        kept = kept[np.argsort(end[kept], kind="stable")]
+        return Waits(rows[kept], start[kept], end[kept], syncs[rows[kept]])
 
     @cached_property
     def sync_shadows(self) -> tuple[Column, Column]:
-        """For each wait, the span whose idle time is its doing: its own call, and as much idle time after
-        it as the host lost by waiting. Empty for a wait that is no sync."""
-        host, waits, starved = self.trace.host, self.waits, self.starved
+        """For each wait, the span whose idle time is its doing: the rest of its call, and as much idle time
+        after it as the host lost by waiting. Empty for a wait that is no sync."""
+        waits, starved = self.waits, self.starved
         if not len(starved):
-            return waits.start, waits.start
-        returned = host.end[waits.rows]
-        end = np.maximum(starved.time_of(starved.before(returned) + waits.end - waits.start), returned)
+            return waits.end, waits.end
+        returned, lost = self.trace.host.end[waits.rows], waits.end - waits.start
+        end = np.maximum(starved.time_of(starved.before(returned) + lost), returned)
         # A blocking copy is two waits in a row, so a shadow stops only at the next wait that took time.
-        real = np.append(waits.end[waits.end - waits.start > _BLOCKED_NS], self.trace.end)
-        end = np.minimum(end, real[np.minimum(real.searchsorted(waits.end, "right"), len(real) - 1)])
-        is_sync = host.matching(vocabulary.SYNC_CALL) | host.matching(vocabulary.MEMCPY_CALL)
-        return waits.end, np.where(is_sync[waits.rows], end, waits.end)
+        stops = np.append(waits.end[lost > _BLOCKED_NS], np.iinfo(np.int64).max)
+        end = np.minimum(end, stops[stops.searchsorted(waits.end, "right")])
+        return waits.end, np.where(waits.is_sync, end, waits.end)
+
+    @cached_property
+    def transfer_ops(self) -> tuple[Mask, Mask]:
+        """The ops that do nothing but copy to the device, and those that only read from it and wait."""
+        host = self.trace.host
+        ops = host.outermost(vocabulary.aten_ops(host)) & host.matching(vocabulary.TRANSFER)
+        uploads = ops & host.containing(self.kernels.calls_of(self.kernels.uploads))
+        return uploads, ops & ~uploads & host.containing(mask_of(host, self.waits.rows[self.waits.is_sync]))
 
     @cached_property
     def _in_ops(self) -> Intervals:
         host = self.trace.host
-        compiled = (host.kind == OP) & host.matching(r"^(?:Torch-Compiled Region|CompiledFunction)")
+        compiled = host.matching(vocabulary.COMPILED)
         return self._host_time(host.outermost(vocabulary.real_ops(host) | compiled))
 
     def _host_time(self, rows: Mask | Column) -> Intervals:

@@ -6,13 +6,14 @@ from torchtidy.trace.columns import OP, RUNTIME, HostColumns, Mask
 
 LOADER = re.compile(r"^enumerate\(DataLoader\)#|^enumerate\(DataPipe\)#")
 OPTIMIZER = re.compile(r"^Optimizer\.(?:step|zero_grad)#")
-OPTIMIZER_STEP = re.compile(r"^Optimizer\.step#")
 COMPILATION = re.compile(
     r"\(dynamo_timed\)$|^(?:_compile\.|compile_fx|entire_frame_compile|backend_compile|inductor_compile"
     r"|CachingAutotuner\.|create_aot_dispatcher_function)"
 )
+COMPILED = re.compile(r"^(?:Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph)")
 COLLECTIVE_CALL = re.compile(r"^(?:c10d::|_c10d_functional::|record_param_comms$|nccl:)")
 HOST_COLLECTIVE = re.compile(r"^(?:gloo|mpi|ucc):")  # these run on the backend's own threads
+TRANSFER = re.compile(r"^aten::(?:to|_to_copy|copy_|item|_local_scalar_dense|is_nonzero)$")
 MATMUL = re.compile(r"^aten::(?:mm|addmm_?|bmm|baddbmm_?|addbmm_?|_addmm_activation)$")
 CONVOLUTION = re.compile(r"^aten::\w*conv(?:olution|[123]d|_transpose)")
 ATTENTION = re.compile(r"^aten::_?(?:scaled_dot_product|efficient_attention|flash_attention)")

@@ -1,0 +1,229 @@
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtidy.analysis import device
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.estimate.timeline import removing, saving_s
+from torchtidy.safety import Safety
+from torchtidy.source import Site
+from torchtidy.trace import vocabulary
+from torchtidy.trace.columns import Column, Mask
+from torchtidy.trace.intervals import Intervals
+from torchtidy.trace.kernels import mask_of
+
+# Finding a line is slow, so only the costliest syncs get their own. The rest join the first of their kind.
+_MOST_LOCATED = 200
+# Every `.to(device)` ends in a sync. Like an explicit one, it matters only with a queue to wait for.
+_REAL_WAIT_NS = 100_000
+
+
+class _Kind(NamedTuple):
+    what: str
+    fix: str
+    safety: Safety = "exact"
+
+
+_SCALER = _Kind(
+    "`GradScaler.step` reading its overflow flag",
+    "optimizer = torch.optim.AdamW(model.parameters(), fused=True)  # a fused one reads it on the device",
+    "close",
+)
+_BRANCH = _Kind(
+    "`if` on a device tensor",
+    "x = torch.where(condition, a, b)  # choose on the device\n"
+    "failed = failed | x.isnan().any()  # or gather a check there, and read it every 100 steps",
+)
+_ITEM = _Kind(
+    "`.item()`",
+    "total += loss.detach()  # stays on the device\nif step % 100 == 0:\n    print(total.item())",
+)
+_MASK = _Kind(
+    "Indexing with a boolean mask",
+    "total = torch.where(mask, x, 0).sum()  # for x[mask].sum()\n"
+    "x = torch.where(mask, y, x)  # for x[mask] = y[mask]",
+    "close",
+)
+_SIZE = _Kind(
+    "A result whose size depends on the data (`nonzero`, `unique`)",
+    "# Keep a fixed shape and mask it, or say the size, or do this on the CPU before the copy.\n"
+    "indices = torch.nonzero_static(mask, size=limit)\n"
+    "repeated = x.repeat_interleave(counts, output_size=total)",
+)
+_DOWNLOAD = _Kind(
+    "A blocking copy to the host (`.cpu()`, `.tolist()`)",
+    "results.append(output.detach())  # keep them on the device\n"
+    "results = torch.cat(results).cpu()  # and copy once, after the loop",
+)
+_UPLOAD = _Kind(
+    "A blocking copy to the device",
+    "x = x.to(device, non_blocking=True)  # and create constants once, outside the loop",
+)
+_EXPLICIT = _Kind(
+    "An explicit `synchronize()`",
+    "# Delete it: kernels on a stream run in order. To time them, use events.\n"
+    "start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)",
+)
+_INSIDE_OP = _Kind(
+    "A check inside an op",
+    "# Move it out of the step, or use a form that does not check.\n"
+    "factor, info = torch.linalg.cholesky_ex(matrix)",
+)
+
+
+class HostSync(Pattern):
+    """The host waits for the device, which then has nothing to do until the host has caught up.
+
+    ## Why it is slow
+
+    The host normally runs ahead, so that the device always has kernels queued. Reading a value empties that
+    queue: `.item()`, `.cpu()`, `if tensor`, `nonzero`, a boolean mask, or an explicit `synchronize()`. The
+    device then stands idle until the next kernels are launched.
+
+    The wait itself is no loss, since the device is working. The saving is the idle time that follows it, and
+    no more than the host could have got ahead.
+
+    ## Example
+
+    ```python
+    for batch in loader:
+        loss = train_step(batch)
+        total += loss.item()
+    ```
+
+    ## Fix
+
+    Keep the value on the device, and read it rarely.
+
+    ```python
+    for batch in loader:
+        total += train_step(batch).detach()
+    print(total.item())
+    ```
+    """
+
+    slug = "host-sync"
+    title = "Host waits for the device"
+    residual = 2
+
+    def check(self, run: Run) -> Iterator[Match]:
+        if not device.uses_device(run):
+            return
+        timeline, host = run.timeline, run.trace.host
+        calls = _sync_calls(run)
+        if not calls.any():
+            return
+        explained = device.explained(run)
+        # An op may wait twice, as a copy and then a sync, so it is the op that counts.
+        owners = host.outermost(vocabulary.aten_ops(host) | calls) & host.containing(calls & ~explained)
+        rows = np.flatnonzero(owners)
+        kinds = _kinds(run, rows)
+        waited_ns = timeline.busy.between(host.start[rows], host.end[rows])
+        keep = np.array([kind not in (_UPLOAD, _EXPLICIT) for kind in kinds], np.bool_)
+        keep |= waited_ns > _REAL_WAIT_NS
+        rows, kinds = rows[keep], [kind for kind, kept in zip(kinds, keep, strict=True) if kept]
+        if not len(rows):
+            return
+
+        owners = mask_of(host, rows)
+        blamed = timeline.idle_causes["syncs"] - device.spanned(run, explained)
+        idle_ns = _idle_after(run, rows, blamed)
+        if not idle_ns.any():
+            return
+        gone = (calls & host.within(owners)) | (owners & timeline.transfer_ops[1])
+        saving = saving_s(run, removing(run, gone, device=0), after=removing(run, explained))
+        saving = min(saving, idle_ns.sum() / timeline.window.total * run.step_time_s)
+        groups = [group for group in _by_line(run, rows, kinds, idle_ns) if idle_ns[group[1]].any()]
+        for (kind, site), members in groups:
+            yield Match(
+                message=f"{kind.what} makes the host wait for the device, which then runs dry.",
+                fix=kind.fix,
+                safety=kind.safety,
+                events=run.trace.events(rows[members]),
+                site=site,
+                count=device.per_step(run, len(members)),
+                modelled_s=saving * idle_ns[members].sum() / idle_ns.sum(),
+                basis="the idle time after the sync, and not the wait itself"
+                + ("; the other syncs have to go too" if len(groups) > 1 else ""),
+            )
+
+
+def _sync_calls(run: Run) -> Mask:
+    timeline, host = run.timeline, run.trace.host
+    calls = mask_of(host, timeline.waits.rows[timeline.waits.is_sync]) & timeline.steady_host
+    if not calls.any():
+        return calls
+    if not run.trace.steps:
+        # The profiler ends with a sync of its own.
+        explicit = ~host.within(vocabulary.aten_ops(host))
+        calls &= ~(explicit & (host.start >= host.start[run.trace.device.launch].max()))
+    return calls & ~host.within(
+        host.matching(vocabulary.COMPILATION) | host.matching(vocabulary.COLLECTIVE_CALL)
+    )
+
+
+def _kinds(run: Run, rows: Column) -> list[_Kind]:
+    host, kernels = run.trace.host, run.timeline.kernels
+
+    def has(regex: str) -> Mask:
+        return host.containing(host.matching(regex))[rows]
+
+    def copies(direction: Mask) -> Mask:
+        return host.containing(kernels.calls_of(direction))[rows]
+
+    def last_start(regex: str) -> Column:
+        starts = np.sort(np.append(-1, host.start[host.matching(regex)]))
+        return starts[starts.searchsorted(host.start[rows], "right") - 1]
+
+    reads = host.matching(r"^aten::(?:item|_local_scalar_dense)$")[rows]
+    unscaled = last_start("^aten::_amp_foreach_non_finite_check")
+    stepped = np.maximum(last_start(r"^Optimizer\.step#"), last_start("^aten::_amp_update_scale"))
+    tests = {
+        _SCALER: reads & (unscaled > stepped),
+        _ITEM: reads,
+        _BRANCH: host.matching(r"^aten::(?:is_nonzero|equal|allclose)$")[rows],
+        _MASK: host.matching(r"^aten::(?:_?index|masked_select)")[rows] & has("^aten::nonzero"),
+        _SIZE: has(r"^aten::(?:nonzero|_?unique|repeat_interleave|bincount)"),
+        _UPLOAD: copies(kernels.uploads) & ~copies(kernels.downloads),
+        _DOWNLOAD: host.matching(r"^aten::(?:to|_to_copy|copy_)$")[rows],
+        _INSIDE_OP: vocabulary.aten_ops(host)[rows],
+    }
+    kinds = [*tests, _EXPLICIT]
+    return [kinds[index] for index in np.select(list(tests.values()), range(len(tests)), len(tests)).tolist()]
+
+
+def _idle_after(run: Run, rows: Column, blamed: Intervals) -> Column:
+    """For each op, the idle time in it and in the shadows of its waits, each moment counted once."""
+    host, timeline = run.trace.host, run.timeline
+    owner = rows.searchsorted(timeline.waits.rows, "right") - 1
+    owned = (owner >= 0) & (timeline.waits.rows < host.stop[rows[owner]])
+    until = host.end[rows].copy()
+    np.maximum.at(until, owner[owned], timeline.sync_shadows[1][owned])
+    order = np.argsort(host.start[rows], kind="stable")
+    until = np.maximum.accumulate(until[order])
+    since = np.maximum(host.start[rows[order]], np.append(0, until[:-1]))
+    idle = np.empty(len(rows), np.int64)
+    idle[order] = blamed.between(since, until)
+    return idle
+
+
+def _by_line(
+    run: Run, rows: Column, kinds: list[_Kind], idle_ns: Column
+) -> list[tuple[tuple[_Kind, Site], list[int]]]:
+    """Positions in `rows`, by kind and line."""
+    members: dict[object, list[int]] = defaultdict(list)
+    heads: dict[object, tuple[_Kind, Site]] = {}
+    first_of_kind: dict[_Kind, object] = {}
+    for rank, position in enumerate(np.argsort(-idle_ns, kind="stable").tolist()):
+        kind = kinds[position]
+        key = first_of_kind.get(kind)
+        if key is None or rank < _MOST_LOCATED:
+            site = run.site_of(run.trace.event(rows[position]))
+            key = (kind, site.statement)
+            heads.setdefault(key, (kind, site))
+            first_of_kind.setdefault(kind, key)
+        members[key].append(position)
+    return [(heads[key], positions) for key, positions in members.items()]

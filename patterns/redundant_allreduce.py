@@ -1,0 +1,106 @@
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchtidy.analysis import device
+from torchtidy.analysis.collectives import Collectives
+from torchtidy.analysis.pattern import Match, Pattern, Skip
+from torchtidy.analysis.run import Run
+from torchtidy.estimate.timeline import Change, removing, saving_s
+from torchtidy.trace import vocabulary
+from torchtidy.trace.columns import Column, Mask
+from torchtidy.trace.intervals import Intervals
+from torchtidy.trace.kernels import mask_of
+
+_FIX = """\
+for index, batch in enumerate(micro_batches):
+    is_last = index == len(micro_batches) - 1
+    with contextlib.nullcontext() if is_last else model.no_sync():
+        model(batch).backward()  # the forward pass has to be inside too
+optimizer.step()"""
+
+
+class RedundantAllreduce(Pattern):
+    """DDP averages the gradients after every micro-batch, though only the last average is used.
+
+    ## Why it is slow
+
+    `DistributedDataParallel` starts an all-reduce in each backward pass. When gradients are accumulated over
+    several passes, averaging their sum once gives the same result for a fraction of the traffic.
+
+    ## Example
+
+    ```python
+    for batch in micro_batches:
+        model(batch).backward()
+    optimizer.step()
+    ```
+
+    ## Fix
+
+    Run all but the last micro-batch under `no_sync`, forward pass included. Until the last one, the gradients
+    differ between ranks, so clip or log them only after it.
+
+    ```python
+    with model.no_sync():
+        for batch in micro_batches[:-1]:
+            model(batch).backward()
+    model(micro_batches[-1]).backward()
+    optimizer.step()
+    ```
+    """
+
+    slug = "redundant-allreduce"
+    title = "All-reduce on every micro-batch"
+    safety = "close"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        host, timeline = run.trace.host, run.timeline
+        forwards = np.flatnonzero(host.outermost(host.named("DistributedDataParallel.forward")))
+        if len(forwards) < 2:
+            return
+        collectives = run.shared(Collectives.of)
+        forwards = forwards[np.argsort(host.start[forwards])]
+        passes = _backward_passes(run, collectives.gradient_calls, host.start[forwards])
+        wasted = [calls for calls in _superseded(run, passes) if timeline.steady_host[calls[0]]]
+        if not wasted:
+            return
+
+        calls = mask_of(host, np.concatenate(wasted))
+        spans = collectives.spans_of(run, calls)
+        waiting = timeline.host_communication & Intervals.of(host, spans)
+        own_forwards = forwards[
+            host.start[forwards].searchsorted([host.start[rows[0]] for rows in wasted]) - 1
+        ]
+        synced = sum(timeline.steady_host[rows[0]] for rows in passes)
+        yield Match(
+            message=f"{len(wasted)} of {synced} backward passes all-reduce gradients that the next pass "
+            "all-reduces again, before any optimizer step.",
+            fix=_FIX,
+            events=run.trace.events(calls | spans),
+            site=device.typical_site(run, own_forwards),
+            count=device.per_step(run, len(wasted)),
+            modelled_s=saving_s(run, removing(run, calls) + Change(host=((waiting, 1.0),))),
+            basis="the part of those all-reduces that no compute hides",
+        )
+
+
+def _backward_passes(run: Run, calls: Mask, forward_starts: Column) -> list[Column]:
+    """The rows of the all-reduce calls that follow each forward pass."""
+    start = run.trace.host.start
+    rows = np.flatnonzero(calls & (start > forward_starts[0]))
+    rows = rows[np.argsort(start[rows])]
+    after = forward_starts.searchsorted(start[rows])
+    return np.split(rows, np.flatnonzero(np.diff(after)) + 1) if len(rows) else []
+
+
+def _superseded(run: Run, passes: list[Column]) -> list[Column]:
+    """The passes whose buckets are reduced again before the weights change."""
+    host = run.trace.host
+    updates = np.sort(host.start[host.matching(vocabulary.OPTIMIZER)])
+    if len(passes) > 1 and not len(updates) and not (run.facts and run.facts.optimizers):
+        raise Skip("no torch.optim step is in the trace: profile at least one whole round of accumulation")
+    # Another model's buckets have other sizes.
+    keys = [(updates.searchsorted(host.start[rows[0]]), *host.arguments[rows].tolist()) for rows in passes]
+    last = {key: index for index, key in enumerate(keys)}
+    return [rows for index, (rows, key) in enumerate(zip(passes, keys, strict=True)) if last[key] != index]

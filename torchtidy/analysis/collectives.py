@@ -1,0 +1,47 @@
+"""The work of collectives, on the device (NCCL) or on threads of the host (gloo)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from torchtidy.analysis.run import Run
+from torchtidy.trace import vocabulary
+from torchtidy.trace.columns import Mask
+from torchtidy.trace.kernels import mask_of
+
+_ALL_REDUCE = r"^c10d::allreduce_|^nccl:all_reduce$"
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """Of the steady state. Get it with `run.shared(Collectives.of)`."""
+
+    kernels: Mask  # over the device's events
+    spans: Mask  # over the host's: those that run on the backend's threads
+    gradient_calls: Mask  # over the host's: where DDP starts the all-reduce of a bucket
+
+    @classmethod
+    def of(cls, run: Run) -> Collectives:
+        timeline, host = run.timeline, run.trace.host
+        calls = host.matching(_ALL_REDUCE)
+        if calls.any():
+            calls = host.outermost(calls) & host.within(host.matching("AccumulateGrad$"))
+        return cls(
+            kernels=timeline.kernels.collectives & timeline.steady_device,
+            spans=host.matching(vocabulary.HOST_COLLECTIVE) & timeline.steady_host,
+            gradient_calls=calls,
+        )
+
+    def spans_of(self, run: Run, calls: Mask) -> Mask:
+        """The host spans that these all-reduce calls started. A backend takes up its work in order."""
+        host = run.trace.host
+        every_call = np.flatnonzero(host.named("c10d::allreduce_"))
+        spans = np.flatnonzero(host.matching(vocabulary.HOST_COLLECTIVE) & host.matching("all_?reduce"))
+        every_call = every_call[np.argsort(host.start[every_call])]
+        spans = spans[np.argsort(host.start[spans])]
+        if len(every_call):
+            spans = spans[host.start[spans] >= host.start[every_call[0]]]
+        paired = min(len(spans), len(every_call))
+        return mask_of(host, spans[:paired][calls[every_call[:paired]]]) & self.spans

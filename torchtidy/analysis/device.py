@@ -1,0 +1,126 @@
+"""What the patterns about a device's time have in common."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchtidy.analysis.pattern import Skip
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.work import Work
+from torchtidy.source import Site, is_framework
+from torchtidy.trace import vocabulary
+from torchtidy.trace.columns import Column, Mask
+from torchtidy.trace.intervals import Intervals
+
+# Their fixes shorten kernels, and leave the host's time as it is.
+_ABOUT_KERNELS = frozenset(
+    {"fp32-matmul", "no-mixed-precision", "misaligned-matmul", "layout-conversion", "exposed-communication"}
+)
+# A match whose fix wins back less than this share of the idle time beneath it is not the cause of that time.
+_EXPLAINING_SHARE = 0.25
+_SITE_SAMPLES = 9
+# What a kernel costs however fast its arithmetic is.
+_KERNEL_FLOOR_NS = 5_000
+
+
+def uses_device(run: Run) -> bool:
+    """False for a run on the CPU. Raises `Skip` where a device was used and its work was not recorded."""
+    if run.timeline.has_device:
+        return True
+    if run.shared(_launches_kernels):
+        raise Skip("needs the device's kernels, which this trace lacks: record with ProfilerActivity.CUDA")
+    return False
+
+
+def _launches_kernels(run: Run) -> bool:
+    on_gpu = run.graph is not None and any(value.device.startswith("cuda") for value in run.graph.inputs)
+    return on_gpu or bool(run.trace.host.matching(vocabulary.LAUNCH_CALL).any())
+
+
+def per_step(run: Run, total: float) -> float:
+    """Of a total over the steady state."""
+    return float(total) / run.timeline.period.count
+
+
+def share_of_compute(run: Run, kernels: Mask) -> float:
+    timeline, duration = run.timeline, run.trace.device.duration
+    computing = duration[timeline.kernels.compute & timeline.steady_device].sum()
+    return float(duration[kernels].sum() / max(computing, 1))
+
+
+def sped_up(run: Run, speedups: NDArray[Any]) -> NDArray[np.float64]:
+    """The share of each device event that goes at these speedups. A short kernel gains little."""
+    duration = np.maximum(run.trace.device.duration, _KERNEL_FLOOR_NS)
+    shares: NDArray[np.float64] = (1 - _KERNEL_FLOOR_NS / duration) * (1 - 1 / speedups)
+    return shares
+
+
+def limit_note(run: Run, shares: NDArray[np.float64], saving_s: float) -> str:
+    """For a basis: why a fix that takes these shares off the kernels shortens the step by much less."""
+    taken_s = per_step(run, (run.trace.device.duration * shares).sum()) / 1e9
+    if saving_s >= 0.5 * taken_s:
+        return ""
+    return f"; the kernels lose {taken_s * 1e3:.3g} ms, but other work sets the pace of the step"
+
+
+def explained(run: Run) -> Mask:
+    """The host events whose time the patterns that ran earlier have claimed, with all beneath them."""
+    host, timeline = run.trace.host, run.timeline
+    claimed = np.zeros(len(host), np.bool_)
+    for slug, matches in run.matches.items():
+        if slug in _ABOUT_KERNELS or not matches:
+            continue
+        rows = Work.of(run, matches).rows
+        stated = [match.bound_s if match.modelled_s is None else match.modelled_s for match in matches]
+        idle_s = timeline.share(timeline.starved & Intervals.of(host, rows)) * steady_step_s(run)
+        if None in stated or sum(filter(None, stated)) >= _EXPLAINING_SHARE * idle_s:
+            claimed[rows] = True
+    return host.within(claimed)
+
+
+def steady_step_s(run: Run) -> float:
+    """A step without the start-up in it."""
+    return run.step_time_s * run.timeline.steady.total / max(run.timeline.window.total, 1)
+
+
+def typical_site(run: Run, rows: Column, weights: Column | None = None) -> Site:
+    """The innermost line that most of these host events have in common, judged by a weighted sample."""
+    if not len(rows) or not (run.trace.has_stacks or run.graph):
+        return Site(exact=False)
+    reach = np.cumsum(np.ones(len(rows)) if weights is None else weights)
+    sample = rows[reach.searchsorted(reach[-1] * (np.arange(_SITE_SAMPLES) + 0.5) / _SITE_SAMPLES)]
+    sites = [run.site_of(event) for event in run.trace.events(sample)]
+    votes = Counter(frame for site in sites for frame in set(site.frames) if not is_framework(frame.file))
+    if not votes:
+        return sites[0]
+    enough = min(max(votes.values()), 2 * _SITE_SAMPLES // 3)
+    candidates = [
+        site._replace(frames=site.frames[depth:], module="") if site.statement != frame else site
+        for site in sites
+        for depth, frame in enumerate(site.frames)
+        if votes[frame] >= enough
+    ]
+    return max(candidates, key=lambda site: sum(frame in votes for frame in site.frames))
+
+
+def site_of_kernels(run: Run, kernels: Mask) -> Site:
+    """The line that most of their time comes from."""
+    device = run.trace.device
+    linked = kernels & (device.launch >= 0)
+    return typical_site(run, device.launch[linked], device.duration[linked])
+
+
+def spanned(run: Run, rows: Mask) -> Intervals:
+    """The time of these host events, with the Python between those that follow one another directly."""
+    host = run.trace.host
+    outer = np.flatnonzero(host.outermost(rows))
+    first, second = outer[:-1], outer[1:]
+    adjacent = (host.stop[first] == second) & (host.parent[first] == host.parent[second])
+    adjacent &= host.thread[first] == host.thread[second]
+    return Intervals.of(host, outer) | Intervals.union(
+        host.end[first[adjacent]], host.start[second[adjacent]]
+    )
