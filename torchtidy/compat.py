@@ -230,3 +230,74 @@ MODULE_CALL_OVERRIDE = "_compiled_call_impl"
 
 def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def compiler_named(name: str) -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.lookup_backend(name)
+
+
+def compile_with_gate(function: Any, backend: Any, gate: Any, dynamic: bool | None) -> Any:
+    """`torch.compile`, but each frame without compiled code goes to `gate(frame, convert)` in Dynamo's place."""
+    import torch._dynamo
+
+    distribution = torch.distributions.Distribution
+    validates = distribution._validate_args  # Dynamo switches this off for the whole process
+    context: Any = torch._dynamo.optimize(backend, dynamic=dynamic)
+    distribution._validate_args = validates
+    convert = getattr(context, "callback", None)
+    if not callable(convert):  # TORCHDYNAMO_DISABLE
+        return function
+
+    def callback(frame: Any, *rest: Any) -> Any:
+        return gate(frame, lambda: convert(frame, *rest))
+
+    # Dynamo follows this chain to tell whose compiled code a cache entry is.
+    link = "_torchdynamo_orig_backend"
+    setattr(callback, link if hasattr(convert, link) else "_torchdynamo_orig_callable", convert)
+    context.callback = callback
+    return context(function)
+
+
+def run_frame_as_it_is(*, and_its_callees: bool) -> Any:
+    """A gate's answer for one call. It leaves no mark on the code, which others may still want to compile."""
+    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+
+    callees = FrameAction.SKIP if and_its_callees else FrameAction.DEFAULT
+    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, callees), apply_to_code=False)
+
+
+def dynamo_skips(code: Any) -> bool:
+    return bool(torch._dynamo.trace_rules.check(code))
+
+
+def dynamo_settings(**settings: Any) -> Any:
+    config = torch._dynamo.config
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+
+
+def dynamo_refusals() -> dict[str, int]:
+    """How often Dynamo has met each thing that it cannot trace."""
+    counters = torch._dynamo.utils.counters
+    return dict(counters["unimplemented"] + counters["graph_break"])
+
+
+def dynamo_internals() -> tuple[Any, str, tuple[Any, str], str]:
+    """Its lock, its logger's name, the function by which it runs each node on fake tensors as (owner, name), and
+    the attribute that keeps it from tracing into a function."""
+    lock = torch._dynamo.convert_frame.compile_lock
+    return lock, "torch._dynamo", (torch._dynamo.utils, "run_node"), "_torchdynamo_disable"
+
+
+def checkpoint_operator() -> Any:
+    """What stands for `torch.utils.checkpoint.checkpoint` in Dynamo's graphs."""
+    return torch._higher_order_ops.wrap.tag_activation_checkpoint
+
+
+def checkpoint_context(body: Any) -> Any:
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def loader_iterator_base() -> type:
+    return torch.utils.data.dataloader._BaseDataLoaderIter

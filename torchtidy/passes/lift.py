@@ -51,7 +51,7 @@ def lift(module: fx.GraphModule, example_inputs: Sequence[Any], like: Lifted | N
         return _Lifter(module, example_inputs, like.metadata if like else None).run()
 
 
-def _example(node: fx.Node) -> Any:
+def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
@@ -75,7 +75,7 @@ class _Lifter:
                 f"the graph takes {len(placeholders)} inputs, but {len(example_inputs)} examples were given"
             )
         self._given = dict(zip(placeholders, example_inputs, strict=False))
-        self._metadata = metadata or Metadata(_shape_env([*map(_example, placeholders), *example_inputs]))
+        self._metadata = metadata or Metadata(_shape_env([*map(example_of, placeholders), *example_inputs]))
         self._lifted = Lifted(module, self._metadata)
         self._spy = Spy(self._metadata)
         self._switches = compat.mode_switches()
@@ -139,21 +139,21 @@ class _Lifter:
                 {},
             )
         ops, result = self._spy.watch(function, args, kwargs, self._mode)
-        if not (ops or result is not None) or not _agrees(result, _example(node)):
+        if not (ops or result is not None) or not _agrees(result, example_of(node)):
             raise NotUnderstood
         return ops, result
 
     def _opaque(self, node: fx.Node, args: Any, kwargs: Any) -> tuple[list[Op], Any]:
         read = values_of((args, kwargs))
-        example = _example(node)
+        example = example_of(node)
         if changes_tensor_state(node):
             for value in read[:1]:
                 for alias in self._on_storage[value.storage]:
                     alias.is_plain = False
             example = None
         for source, seen in self._lifted.reads[node].items():
-            if isinstance(seen, Value) and _has_storage(_example(source)):
-                self._storages[id(_example(source).untyped_storage())] = seen.storage
+            if isinstance(seen, Value) and has_storage(example_of(source)):
+                self._storages[id(example_of(source).untyped_storage())] = seen.storage
         result = self._metadata.unknown() if example is None else mapped(example, self._opaque_result)
         outputs = values_of(result)
         if not read and example is None:
@@ -173,7 +173,7 @@ class _Lifter:
         return leaf if leaf is None else self._metadata.unknown()
 
     def _input(self, given: Any, node: fx.Node) -> Any:
-        example = _example(node)
+        example = example_of(node)
         if isinstance(given, torch.Tensor):
             value = self._tensor(example if isinstance(example, torch.Tensor) else given, given)
             value.name = node.name
@@ -204,7 +204,7 @@ class _Lifter:
     def _tensor(self, described: torch.Tensor, actual: torch.Tensor) -> Value:
         """A tensor from beyond the graph. Dynamo's description has the symbolic sizes, and the real one its type."""
         storage = self._metadata.new_storage()
-        if _has_storage(actual):
+        if has_storage(actual):
             storage = self._storages.setdefault(id(actual.untyped_storage()), storage)
         value = self._metadata.value_of(described, storage)
         value.is_plain &= not self._transformed and self._metadata.value_of(actual).is_plain
@@ -266,7 +266,7 @@ def updates_in_place(op: Op) -> bool:
     return bool(op.writes) and op.name.endswith("_") and op.writes[0] is op.args.get("self")
 
 
-def _has_storage(tensor: Any) -> bool:
+def has_storage(tensor: Any) -> bool:
     is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     return is_dense and not tensor.is_nested and not compat.is_wrapped(tensor)
 

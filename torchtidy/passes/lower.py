@@ -227,5 +227,5 @@ def _module_for(graph: fx.Graph, source: fx.GraphModule, constants: dict[str, An
     """A module that shares the source's weights under the same names, with constants kept out of its state."""
     module = compat.module_like(source, graph)
     for name, tensor in constants.items():
-        module.register_buffer(name, tensor, persistent=False)
+        setattr(module, name, tensor)
     return module

@@ -17,7 +17,27 @@ from torchtidy.passes.spelling import FUNCTION, LITERAL, call_for, operator_call
 
 # On `meta` these run in C++, many times quicker than on fake tensors, and no device changes their result.
 _PLAIN_VIEWS = frozenset(
-    ["alias", "chunk", "detach", "expand", "flatten", "narrow", "permute", "reshape", "select", "slice", "split", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view"]
+    [
+        "alias",
+        "chunk",
+        "detach",
+        "expand",
+        "flatten",
+        "narrow",
+        "permute",
+        "reshape",
+        "select",
+        "slice",
+        "split",
+        "split_with_sizes",
+        "squeeze",
+        "t",
+        "transpose",
+        "unbind",
+        "unflatten",
+        "unsqueeze",
+        "view",
+    ]
 )
 _FAKE_TENSOR_LOG = logging.getLogger(type(compat.fake_mode()).__module__)
 

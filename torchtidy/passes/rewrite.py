@@ -49,7 +49,7 @@ class Rewrite:
     graph_module: fx.GraphModule
     applied: list[Entry] = field(default_factory=list)
     declined: list[Entry] = field(default_factory=list)
-    written_inputs: frozenset[int] = field(default=frozenset(), repr=False)  # positions
+    writes_inputs: bool = field(default=False, repr=False)
 
     @property
     def modified(self) -> bool:
@@ -98,7 +98,7 @@ class _Rewriter:
         self._slower: dict[Any, NotFaster] = {}  # so that no match is timed twice
 
     def run(self, chosen: Sequence[Pass[Any]]) -> Rewrite:
-        written = _written_inputs(self._lifted)
+        written = _writes_inputs(self._lifted)
         settled: dict[str, Lifted] = {}
         for each in [*chosen] * _MAX_SWEEPS:
             for _ in range(_MAX_ROUNDS):
@@ -200,10 +200,5 @@ def _entry(lifted: Lifted, each: Pass[Any], match: Matched, detail: str, not_fas
     return Entry(each.name, detail, file, line, not_faster)
 
 
-def _written_inputs(lifted: Lifted) -> frozenset[int]:
-    inputs = [lifted.results[node] for node in lifted.module.graph.find_nodes(op="placeholder")]
-    return frozenset(
-        position
-        for position, value in enumerate(inputs)
-        if isinstance(value, Value) and value.is_plain and lifted.graph.writers(value)
-    )
+def _writes_inputs(lifted: Lifted) -> bool:
+    return any(lifted.graph.writers(value) for value in lifted.graph.inputs)

@@ -11,10 +11,43 @@ from torchtidy.passes.liveness import Edits
 from torchtidy.passes.metadata import NoMetadata, mapped
 
 # Autograd refuses an in-place change to what these return.
-_MULTI_VIEWS = frozenset(["chunk", "dsplit", "hsplit", "split", "split_with_sizes", "tensor_split", "unbind", "vsplit"])
+_MULTI_VIEWS = frozenset(
+    ["chunk", "dsplit", "hsplit", "split", "split_with_sizes", "tensor_split", "unbind", "vsplit"]
+)
 # Their backward needs none of their inputs.
 _SAVE_NO_INPUT = frozenset(
-    ["add", "add_", "cat", "clone", "concat", "concatenate", "contiguous", "copy_", "exp", "flatten", "flip", "hstack", "index_select", "log_softmax", "mean", "neg", "relu", "repeat", "reshape", "roll", "rsub", "sigmoid", "softmax", "stack", "sub", "sub_", "sum", "tanh", "to", "vstack"]
+    [
+        "add",
+        "add_",
+        "cat",
+        "clone",
+        "concat",
+        "concatenate",
+        "contiguous",
+        "copy_",
+        "exp",
+        "flatten",
+        "flip",
+        "hstack",
+        "index_select",
+        "log_softmax",
+        "mean",
+        "neg",
+        "relu",
+        "repeat",
+        "reshape",
+        "roll",
+        "rsub",
+        "sigmoid",
+        "softmax",
+        "stack",
+        "sub",
+        "sub_",
+        "sum",
+        "tanh",
+        "to",
+        "vstack",
+    ]
 )
 _READ_THE_LAYOUT = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _LAYOUT_BUDGET = 2000  # ops through which other strides are followed before a copy is made instead

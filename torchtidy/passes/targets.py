@@ -15,10 +15,40 @@ _PURE_BUILTINS = (abs, len, max, min, pow, torch.sym_max, torch.sym_min, torch.s
 _PLAIN_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "T", "mT", "H", "mH", "real", "imag")
 # These read or change what a hollow tensor does not have: its address, its layout or its place in autograd.
 _HIDDEN_EFFECTS = frozenset(
-    ["backward", "data_ptr", "is_contiguous", "is_inference", "is_set_to", "numpy", "record_stream", "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "storage", "storage_offset", "stride", "tolist", "untyped_storage"]
+    [
+        "backward",
+        "data_ptr",
+        "is_contiguous",
+        "is_inference",
+        "is_set_to",
+        "numpy",
+        "record_stream",
+        "register_hook",
+        "register_post_accumulate_grad_hook",
+        "retain_grad",
+        "storage",
+        "storage_offset",
+        "stride",
+        "tolist",
+        "untyped_storage",
+    ]
 )
 _STATE_CHANGES = frozenset(
-    ["as_strided_", "detach_", "requires_grad_", "resize_", "resize_as_", "set_", "setattr", "squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_"]
+    [
+        "as_strided_",
+        "detach_",
+        "requires_grad_",
+        "resize_",
+        "resize_as_",
+        "set_",
+        "setattr",
+        "squeeze_",
+        "swapaxes_",
+        "swapdims_",
+        "t_",
+        "transpose_",
+        "unsqueeze_",
+    ]
 )
 _TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch", "torch.autograd.forward_ad")
 

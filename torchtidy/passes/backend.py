@@ -1,0 +1,154 @@
+"""The `torch.compile` backend: our passes, and then the graph as Python runs it, or another compiler."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils.checkpoint import checkpoint
+
+from torchtidy import compat
+from torchtidy.errors import unknown_name
+from torchtidy.passes.lift import example_of, has_storage
+from torchtidy.passes.registry import select_passes
+from torchtidy.passes.rewrite import Entry, Rewrite, rewrite
+from torchtidy.passes.tracing import Retrace, indexes_with_tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    backend: str | None = None
+    exact: bool = False
+    disable: tuple[str, ...] = ()
+    allow_random: bool = False
+
+    def __post_init__(self) -> None:
+        select_passes(disable=self.disable)
+        if self.backend is not None and self.backend not in (known := torch.compiler.list_backends(())):
+            raise unknown_name("backend", str(self.backend), known)
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    """A place where Dynamo stopped tracing. No rewrite reaches across it."""
+
+    reason: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.reason}"
+
+
+@dataclass(repr=False)
+class Rewrites:
+    """What `optimize` has done so far."""
+
+    applied: list[Entry] = field(default_factory=list)
+    declined: list[Entry] = field(default_factory=list)
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    graphs: int = 0
+
+    def __repr__(self) -> str:
+        lines = [f"{self.graphs} graph{'s' * (self.graphs != 1)} traced"]
+        for title, entries in (
+            ("applied", self.applied),
+            ("declined", self.declined),
+            ("graph breaks", self.graph_breaks),
+        ):
+            texts = [str(entry) for entry in entries]
+            lines.append(f"{title}:" if texts else f"{title}: none")
+            for text in dict.fromkeys(texts):
+                lines.append(f"  {text}" + (f" ({count} times)" if (count := texts.count(text)) > 1 else ""))
+        return "\n".join(lines)
+
+
+class Compiler:
+    """A Dynamo backend that keeps a record."""
+
+    __name__ = "torchtidy"
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.rewrites = Rewrites()
+
+    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        result = self._rewrite(gm, example_inputs)
+        compiled: Callable[..., Any] = result.graph_module.forward
+        if self.options.backend is not None:
+            if indexes_with_tensor(result.graph_module):
+                raise Retrace
+            compiled = compat.compiler_named(self.options.backend)(result.graph_module, example_inputs)
+        self.rewrites.graphs += 1
+        self.rewrites.applied += result.applied
+        self.rewrites.declined += result.declined
+        if result.modified and result.writes_inputs:
+            return _unless_sharing_changes(compiled, gm.forward, example_inputs)
+        return compiled
+
+    def _rewrite(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Rewrite:
+        options = self.options
+        inner = []
+        if options.backend is None:
+            for node in gm.graph.find_nodes(op="call_function", target=compat.checkpoint_operator()):
+                inner.append(self._restore_checkpoint(gm, node))
+            if inner:
+                gm.recompile()
+        result = rewrite(
+            gm,
+            example_inputs,
+            exact=options.exact,
+            disable=options.disable,
+            allow_random=options.allow_random,
+        )
+        for each in inner:
+            result.applied += each.applied
+            result.declined += each.declined
+        return result
+
+    def _restore_checkpoint(self, gm: fx.GraphModule, node: fx.Node) -> Rewrite:
+        """Dynamo's checkpoint counts on a compiler to replay the random stream, so put the real one back."""
+        name = node.args[0].target  # type: ignore[union-attr]
+        body = getattr(gm, name)
+        result = self._rewrite(body, [example_of(each) for each in body.graph.find_nodes(op="placeholder")])
+        if result.writes_inputs:
+            result = Rewrite(body)
+        setattr(gm, name, result.graph_module)
+        context = compat.checkpoint_context(body)
+
+        def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+            options = {**options, "use_reentrant": False, **({"context_fn": context} if context else {})}
+            return checkpoint(body.forward, *args, **options)
+
+        node.target = checkpointed
+        return result
+
+
+def backend(
+    gm: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """`torch.compile(fn, backend="torchtidy", options={"exact": True, "disable": ["split-cat"]})`."""
+    known = [each.name for each in fields(Options)]
+    for name in options or ():
+        if name not in known:
+            raise unknown_name("option", name, known)
+    return Compiler(Options(**(options or {})))(gm, example_inputs)
+
+
+def _unless_sharing_changes(
+    rewritten: Callable[..., Any], original: Callable[..., Any], examples: Sequence[Any]
+) -> Callable[..., Any]:
+    """Dynamo does not guard which inputs share memory, and a rewrite that moves a write depends on it."""
+    positions = [position for position, given in enumerate(examples) if has_storage(given)]
+
+    def sharing(inputs: Sequence[Any]) -> list[int]:
+        first: dict[int, int] = {}
+        return [first.setdefault(id(inputs[each].untyped_storage()), each) for each in positions]
+
+    expected = sharing(examples)
+
+    def choose(*inputs: Any) -> Any:
+        return (rewritten if sharing(inputs) == expected else original)(*inputs)
+
+    return choose

@@ -1,0 +1,166 @@
+"""Decides, frame by frame, whether Dynamo traces it and whether what it made is worth keeping."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+
+from torchtidy import compat
+from torchtidy.passes.backend import Compiler, GraphBreak
+from torchtidy.passes.modes import Mode
+from torchtidy.passes.tracing import MAX_NODES, Retrace, TooLarge, tracing
+from torchtidy.source import Frame, Site, is_framework
+
+_MAX_COMPILES = 8  # of one function, as in Dynamo
+_SHAPES_TRIED = 3  # a match may need a long loop, so one small input does not settle the matter
+
+_LEFT_ALONE = (
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler,
+    torch.utils.data.DataLoader,
+    torch.utils.data.Dataset,
+    compat.loader_iterator_base(),
+)
+_BACKWARD = {
+    function.__code__ for function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+}
+
+
+class Idle:
+    """Remembers the kinds of call in which nothing was rewritten."""
+
+    def __init__(self) -> None:
+        self._shapes: dict[Hashable, set[Hashable]] = defaultdict(set)
+
+    def add(self, call: tuple[Hashable, Hashable]) -> None:
+        kind, shapes = call
+        self._shapes[kind].add(shapes)
+
+    def __contains__(self, call: tuple[Hashable, Hashable]) -> bool:
+        kind, shapes = call
+        tried = self._shapes.get(kind, ())
+        return len(tried) >= _SHAPES_TRIED or shapes in tried
+
+
+def describe_call(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, Hashable]:
+    """What commonly decides the path that a call takes, and apart from that its tensors' shapes."""
+    kind: list[Hashable] = [owner, Mode.current()]
+    shapes = []
+    for given in arguments:
+        if isinstance(given, torch.Tensor) and not given.is_nested:
+            shapes.append(given.shape)
+        elif isinstance(given, torch.nn.Module):
+            kind.append((id(given), given.training))
+        elif isinstance(given, FunctionType):
+            kind.append(given.__code__)
+        elif isinstance(getattr(given, "__self__", None) if callable(given) else None, torch.nn.Module):
+            kind.append((id(given.__self__), given.__self__.training))
+        else:
+            kind.append(given if given is None or isinstance(given, bool) else type(given))
+    return tuple(kind), tuple(shapes)
+
+
+class Gate:
+    def __init__(self, compiler: Compiler) -> None:
+        self.traced = 0
+        self._compiler = compiler
+        self._idle = Idle()
+        self._compiles: Counter[CodeType] = Counter()
+        self._untraceable: dict[CodeType, Any] = {}
+        self._skip = compat.run_frame_as_it_is(and_its_callees=False)
+        self._skip_all = compat.run_frame_as_it_is(and_its_callees=True)
+
+    def __call__(self, frame: Any, convert: Callable[[], Any]) -> Any:
+        code = frame.f_code
+        if code in _BACKWARD or _belongs_to(frame, _LEFT_ALONE):
+            return self._skip_all
+        if code in self._untraceable:
+            return self._untraceable[code]
+        if is_framework(code.co_filename) and compat.dynamo_skips(code):
+            return convert()
+        call = describe_call(code, frame.f_locals.values())
+        if call in self._idle:
+            return self._skip_all
+        if self._compiles[code] >= _MAX_COMPILES:
+            self._note(f"traced {_MAX_COMPILES} times; calls of other kinds run as they are", code)
+            return self._skip_all
+        return self._trace(code, call, convert)
+
+    def _trace(self, code: CodeType, call: tuple[Hashable, Hashable], convert: Callable[[], Any]) -> Any:
+        rewrites = self._compiler.rewrites
+        applied, breaks, refusals = (
+            len(rewrites.applied),
+            len(compat.graph_break_reasons()),
+            compat.dynamo_refusals(),
+        )
+        try:
+            result = self._convert(convert)
+        except TooLarge:
+            self._note(f"it unrolls to more than {MAX_NODES:,} operations", code)
+            return self._untraceable.setdefault(code, self._skip_all)
+        except Exception as error:  # eager code runs, or raises the user's own error
+            if os.environ.get("TORCHTIDY_DEBUG") and "torchtidy" in str(error):
+                raise
+            if self._compiler.options.backend is not None and hasattr(error, "backend_name"):
+                raise  # the user asked for this compiler, and should hear that it fails
+            self._note(f"tracing failed: {_summary(str(error))}", code)
+            self._idle.add(call)
+            return self._skip_all
+        new_breaks = compat.graph_break_reasons()[breaks:]
+        for found in new_breaks:
+            frames = tuple(Frame(each.filename, each.lineno) for each in reversed(found.user_stack))
+            self._note(_summary(found.reason), code, Site(frames).statement)
+        if result.guarded_code is None:
+            refused = [
+                reason
+                for reason, count in compat.dynamo_refusals().items()
+                if count > refusals.get(reason, 0)
+            ]
+            if not refused:
+                return result
+            self.traced += 1
+            self._note(f"the whole function runs as it is: {_summary(refused[0])}", code)
+            return self._untraceable.setdefault(code, self._skip)
+        self.traced += 1
+        if len(rewrites.applied) == applied and not new_breaks and self._compiler.options.backend is None:
+            self._idle.add(call)
+            return self._skip_all
+        self._compiles[code] += 1
+        return result
+
+    def _convert(self, convert: Callable[[], Any]) -> Any:
+        for_compiler = self._compiler.options.backend is not None
+        try:
+            with tracing(through_tensor_indices=True, for_compiler=for_compiler):
+                return convert()
+        except Exception as error:
+            if not isinstance(getattr(error, "inner_exception", None), Retrace):
+                raise
+        with tracing(through_tensor_indices=False, for_compiler=for_compiler):
+            return convert()
+
+    def _note(self, reason: str, code: CodeType, statement: Frame | None = None) -> None:
+        file, line, _ = statement or Frame(code.co_filename, code.co_firstlineno)
+        found = GraphBreak(reason, file, line)
+        if found not in self._compiler.rewrites.graph_breaks:
+            self._compiler.rewrites.graph_breaks.append(found)
+
+
+def _belongs_to(frame: Any, kinds: tuple[type, ...]) -> bool:
+    """Whether a frame is a method of such an object, or a decorator's wrapper around one."""
+    names = frame.f_code.co_varnames
+    first = frame.f_locals.get(names[0]) if names else None
+    if names[:1] == ("args",) and isinstance(first, tuple) and first:
+        return is_framework(frame.f_code.co_filename) and isinstance(first[0], kinds)
+    return names[:1] == ("self",) and isinstance(first, kinds)
+
+
+def _summary(message: str) -> str:
+    """Dynamo's messages run to many lines, of which the first says what happened."""
+    if "Optimizer." in message or "_torchdynamo_disable" in message:
+        return "an optimizer, which is never traced"
+    return next((line.strip() for line in message.splitlines() if line.strip()), "no reason given")

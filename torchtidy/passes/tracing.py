@@ -1,0 +1,98 @@
+"""How Dynamo is set up while it traces one frame for `optimize`. All of it is undone afterwards."""
+
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+
+from torchtidy import compat
+from torchtidy.passes.lift import example_of
+from torchtidy.passes.metadata import leaves
+
+# Dynamo unrolls every loop, at about a millisecond a node.
+MAX_NODES = 50_000
+
+_INDEXING = (operator.getitem, operator.setitem)
+
+
+class Retrace(Exception):
+    """The graph indexes with a tensor, which the next compiler cannot follow."""
+
+
+class TooLarge(BaseException):
+    """Not an `Exception`, or Dynamo would take it for the user's and trace the same code again."""
+
+
+@contextmanager
+def tracing(*, through_tensor_indices: bool, for_compiler: bool) -> Iterator[None]:
+    lock, logger_name, (owner, runner), disabled = compat.dynamo_internals()
+    settings: dict[str, Any] = {
+        "trace_numpy": False,  # it would draw NumPy's random numbers from torch
+        # These count everyone's entries for a piece of code. The gate keeps a count of our own.
+        "recompile_limit": 1 << 16,
+        "accumulated_recompile_limit": 1 << 16,
+    }
+    if not for_compiler:
+        settings["optimize_ddp"] = False  # without a compiler, gradients are ready one by one in any case
+    with ExitStack() as stack:
+        stack.enter_context(lock)
+        stack.enter_context(compat.dynamo_settings(**settings))
+        watched = _watching(getattr(owner, runner), through_tensor_indices)
+        stack.enter_context(mock.patch.object(owner, runner, watched))
+        for method in _optimizer_methods():
+            stack.enter_context(mock.patch.object(method, disabled, True, create=True))
+        # What Dynamo would warn of is kept in `rewrites.graph_breaks`. Asking for its logs still works.
+        logger = logging.getLogger(logger_name)
+        if logger.getEffectiveLevel() == logging.WARNING:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+def indexes_with_tensor(gm: fx.GraphModule) -> bool:
+    return any(
+        isinstance(index, fx.Node) and _is_scalar_index(example_of(index))
+        for target in _INDEXING
+        for node in gm.graph.find_nodes(op="call_function", target=target)
+        for index in leaves(node.args[1])
+    )
+
+
+def _watching(run_node: Callable[..., Any], through_tensor_indices: bool) -> Callable[..., Any]:
+    count = 0
+
+    def watched(tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+        nonlocal count
+        count += 1
+        if count > MAX_NODES:
+            raise TooLarge
+        if through_tensor_indices and node.target in _INDEXING and isinstance(args[0], torch.Tensor):
+            # `x[t]` has the same sizes whatever `t` holds. The node itself still indexes with the tensor.
+            args = (args[0], _with_scalars_as_zero(args[1]), *args[2:])
+        return run_node(tracer, node, args, *rest)
+
+    return watched
+
+
+def _with_scalars_as_zero(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(map(_with_scalars_as_zero, index))
+    return 0 if _is_scalar_index(index) else index
+
+
+def _is_scalar_index(index: Any) -> bool:
+    return isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype in (torch.int64, torch.int32)
+
+
+def _optimizer_methods() -> set[FunctionType]:
+    kinds = [torch.optim.Optimizer]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    methods = (vars(kind).get(name) for kind in kinds for name in ("step", "zero_grad"))
+    return {method for method in methods if isinstance(method, FunctionType)}
