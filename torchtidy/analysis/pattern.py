@@ -43,6 +43,7 @@ class Match:
     modelled_s: float | None = None  # per step
     bound_s: float | None = None  # per step
     basis: str = ""  # how the modelled saving or the bound was reached
+    net: bool = False  # the saving is what this fix adds once the other findings are fixed
     assumed: Mapping[UnknownNumber, float] = field(default_factory=dict)  # values for replay
     unreachable: str | None = None  # why `optimize` cannot apply the pattern's pass here
 

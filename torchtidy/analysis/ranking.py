@@ -57,7 +57,9 @@ def total_saving_s(ranked: Iterable[tuple[Cause, Finding]], run: Run) -> float:
     total = 0.0
     for cause, finding in ranked:
         work = cause.work
-        if len(work.rows):
+        if cause.lead.net:
+            left = 1.0
+        elif len(work.rows):
             left = float(np.average(remaining[work.all_rows], weights=work.weights))
             remaining[work.all_rows] *= 1 - min(1.0, finding.saving_s / max(work.cost_s, 1e-12))
         else:

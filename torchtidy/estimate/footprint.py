@@ -1,4 +1,4 @@
-"""What a call does apart from taking time: ops run, bytes copied and peak memory. Counted alike on every device."""
+"""The ops that a call runs, the bytes it copies and its peak memory, counted alike on every device."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtidy.compat import TorchDispatchMode
+from torchtidy import compat
 
 _COPIES = frozenset(
     {"_to_copy", "cat", "clone", "copy_", "gather", "index", "index_select", "repeat", "stack"}
@@ -28,7 +28,7 @@ def footprint(function: Callable[[], object]) -> Footprint:
     return meter.total
 
 
-class _Meter(TorchDispatchMode):
+class _Meter(compat.dispatch_mode_base()):  # type: ignore[misc]
     """Follows storages itself, since resetting an allocator's peak would spoil the user's own statistics."""
 
     def __init__(self) -> None:

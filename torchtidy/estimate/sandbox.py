@@ -11,7 +11,7 @@ import torch
 
 @contextmanager
 def sandbox(device: str, threads: int | None = None) -> Iterator[None]:
-    """Plain eager mode and a fixed seed inside; the user's modes, threads and random state again afterwards."""
+    """Plain eager mode and a fixed seed. The user's modes, threads and random state return afterwards."""
     where = torch.device(device)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings())

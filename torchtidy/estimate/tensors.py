@@ -1,52 +1,70 @@
 """Stand-ins for recorded tensors: the same shape, strides, dtype and device, with made-up values."""
 
 import math
-from collections.abc import Collection
 
 import torch
+from msgspec import Struct
 
 from torchtidy.dataflow.graph import Op, Value, values_in
 
 _LOSSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"})
+_NEED_POSITIVE = frozenset({"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "binary_cross_entropy"})
 # Ops whose result holds the numbers of their input, so a limit on the result is a limit on the input.
-_CARRIERS = frozenset({"item", "_local_scalar_dense", "to", "clone", "contiguous", "reshape", "flatten", "repeat"})
+_CARRIERS = frozenset(
+    {"item", "_local_scalar_dense", "to", "clone", "contiguous", "reshape", "flatten", "repeat"}
+)
 
 
-def make_tensor(
-    value: Value, *, dtype: str | None = None, device: str | None = None, below: int | None = None
-) -> torch.Tensor:
-    """A tensor laid out like `value`, without gradients. Integers are valid for what the graph indexes with them."""
-    kind = getattr(torch, dtype or value.dtype)
-    extent = 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride, strict=True))
-    count = extent if value.numel else 0
-    where = device or value.device
-    if kind.is_floating_point or kind.is_complex:
-        flat = _real_numbers(value, count, where).to(kind)
-    else:
-        limit = 2 if kind == torch.bool else min(below or index_limit(value), torch.iinfo(kind).max)
-        flat = torch.randint(limit, (count,), device=where).to(kind)
-    # Detached, so that it is a tensor of its own and not a view of `flat`.
-    return flat.as_strided(value.shape, value.stride).detach()
+class TensorSpec(Struct, frozen=True, array_like=True):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: str
+    device: str
+    requires_grad: bool
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, value: Value) -> "TensorSpec":
+        low, high = _range_of(value)
+        return cls(value.shape, value.stride, value.dtype, value.device, value.requires_grad, low, high)
+
+    def make(self, *, dtype: str | None = None, device: str | None = None) -> torch.Tensor:
+        kind = getattr(torch, dtype or self.dtype)
+        extent = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
+        count, where = extent if math.prod(self.shape) else 0, device or self.device
+        if kind.is_floating_point or kind.is_complex:
+            flat = torch.empty(count, dtype=torch.float32, device=where).uniform_(self.low, self.high)
+        else:
+            flat = torch.randint(int(self.low), int(self.high), (count,), device=where)
+        # Detached, so that it is a tensor of its own and not a view of `flat`.
+        return flat.to(kind).as_strided(self.shape, self.stride).detach()
 
 
-def _real_numbers(value: Value, count: int, device: str) -> torch.Tensor:
-    numbers = torch.empty(count, device=device)
-    if any(user.name.startswith(("log", "sqrt", "rsqrt", "binary_cross")) for user in value.users):
-        return numbers.uniform_(0.1, 0.9)
+def make_tensor(value: Value, *, dtype: str | None = None, device: str | None = None) -> torch.Tensor:
+    """A tensor laid out like `value`, without gradients. Integers are valid for whatever they index."""
+    return TensorSpec.of(value).make(dtype=dtype, device=device)
+
+
+def _range_of(value: Value) -> tuple[float, float]:
+    if value.dtype == "bool":
+        return 0, 2
+    if "int" in value.dtype:
+        return 0, min(_index_limit(value), torch.iinfo(getattr(torch, value.dtype)).max)
+    if any(user.name in _NEED_POSITIVE for user in value.users):
+        return 0.1, 0.9
     # Weights are scaled as initialisers scale them, or deep chains overflow and time the wrong arithmetic.
     fan_in = math.prod(value.shape[1:]) if value.is_parameter else 1
     reach = 1.5 / math.sqrt(max(fan_in, 1))
-    return numbers.uniform_(-reach, reach)
+    return -reach, reach
 
 
-def index_limit(value: Value, ops: Collection[Op] | None = None) -> int:
+def _index_limit(value: Value) -> int:
     """The size of the smallest thing that these integers index."""
     limits, pending, seen = [], [value], {value}
     while pending:
         current = pending.pop()
         for user in current.users:
-            if ops is not None and user not in ops:
-                continue
             limit = _indexed_size(user, current)
             if limit is not None:
                 limits.append(limit)

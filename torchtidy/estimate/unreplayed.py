@@ -2,7 +2,7 @@
 
 from torchtidy.analysis.causes import Cause, Estimate
 from torchtidy.analysis.work import Work
-from torchtidy.estimate.timeline import critical_s
+from torchtidy.estimate.timeline import removing, saving_s
 
 
 def unreplayed(cause: Cause) -> Estimate:
@@ -25,5 +25,4 @@ def shortening_s(work: Work, share: float = 1.0) -> float:
     run = work.run
     if not len(run.trace.device):
         return work.cost_s * share
-    undistorted = min(1.0, run.step_time_s / max(run.profiled_step_s, 1e-9))
-    return critical_s(run, run.trace.events(work.rows), host=share, device=share) * undistorted
+    return saving_s(run, removing(run, work.rows, host=share, device=share))

@@ -29,6 +29,9 @@ class Spread:
         outside = max(0, math.floor((len(ordered) - 1.96 * math.sqrt(len(ordered))) / 2))
         return cls(median(ordered), ordered[outside], ordered[-1 - outside])
 
+    def scaled(self, factor: float) -> "Spread":
+        return Spread(self.median * factor, self.low * factor, self.high * factor)
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -45,7 +48,9 @@ class Comparison:
     def is_stable(self) -> bool:
         negligible = 0.02 * self.time(0).median
         savings = map(self.saving, range(1, len(self.samples)))
-        return all(saving.high - saving.low <= max(0.1 * abs(saving.median), negligible) for saving in savings)
+        return all(
+            saving.high - saving.low <= max(0.1 * abs(saving.median), negligible) for saving in savings
+        )
 
 
 def compare(alternatives: Sequence[Callable[[], object]], timer: Timer, budget_s: float) -> Comparison:

@@ -48,6 +48,21 @@ class EventTimer:
         return float(start.elapsed_time(end)) / 1e3 / calls
 
 
+class ColdCacheTimer:
+    """Times one call at a time, each after a write that outruns the device's cache and evicts the inputs."""
+
+    def __init__(self, timer: Timer, device: torch.device, cache_bytes: int) -> None:
+        self._timer = timer
+        self._filler = torch.empty(2 * cache_bytes, dtype=torch.uint8, device=device)
+
+    def __call__(self, function: Callable[[], object], calls: int) -> float:
+        total = 0.0
+        for _ in range(calls):
+            self._filler.zero_()
+            total += self._timer(function, 1)
+        return total / calls
+
+
 class SynchronizingTimer:
     """For an accelerator whose events we do not rely on."""
 
@@ -63,13 +78,17 @@ class SynchronizingTimer:
         return (time.perf_counter() - start) / calls
 
 
-def timer_for(device: str | torch.device) -> Timer:
+def timer_for(device: str | torch.device, *, cold_cache: bool = False) -> Timer:
     where = torch.device(device)
     if where.type == "meta":
         raise ValueError("the meta device runs no kernels, so there is nothing to time")
     if where.type == "cpu":
         return HostTimer()
-    return EventTimer(where) if where.type == "cuda" else SynchronizingTimer(where)
+    if where.type != "cuda":
+        return SynchronizingTimer(where)
+    if cold_cache:
+        return ColdCacheTimer(EventTimer(where), where, torch.cuda.get_device_properties(where).L2_cache_size)
+    return EventTimer(where)
 
 
 def hardware_name(device: str | torch.device) -> str:

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= 2.13.0
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint test-cuda test-versions docs suite
+
+demo: $(VENV)/.installed
+	$(BIN)/torchtidy run -o demo-report.html -o demo-report.json examples/train_demo.py
+	$(BIN)/python examples/optimize_demo.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy torchtidy patterns
+
+test-cuda: $(VENV)/.installed-dev
+	$(BIN)/torchtidy bench --device cuda
+	$(BIN)/pytest -m cuda
+
+# The oldest and the newest that we support. `make test` covers the one between.
+test-versions:
+	$(MAKE) suite PYTHON=python3.10 TORCH='2.8.*' VENV=.venv-oldest
+	$(MAKE) suite PYTHON=python3.13 TORCH='2.16.*' VENV=.venv-newest
+
+docs: $(VENV)/.installed
+	$(BIN)/python docs/generate.py
+
+suite: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+$(VENV)/.installed: setup.cfg
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[dev]'
+	touch $@

@@ -1,0 +1,95 @@
+"""Measuring the fix of one match: its pass on the matched ops, or its trial."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+
+from torchtidy.analysis.pattern import Match
+from torchtidy.analysis.run import Run
+from torchtidy.estimate.agreement import Disagreement, agreement
+from torchtidy.estimate.footprint import Footprint, footprint
+from torchtidy.estimate.listing import listing
+from torchtidy.estimate.recipe import Recipe
+from torchtidy.estimate.subgraph import exercise_of, module_of
+from torchtidy.estimate.trial import Trial
+from torchtidy.passes.rewrite import rewrite
+from torchtidy.timing.compare import Spread, compare
+from torchtidy.timing.timers import hardware_name, timer_for
+
+
+@dataclass
+class Timing:
+    """Seconds per step."""
+
+    device: str
+    hardware: str
+    basis: str
+    before_s: float
+    after_s: float
+    saving: Spread
+    before: Footprint | None = None
+    after: Footprint | None = None
+
+
+@dataclass
+class PassReplay:
+    graph_before: str
+    graph_after: str | None = None
+    timing: Timing | None = None
+    note: str | None = None  # why there is no timing
+    not_faster: bool = False
+
+
+def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
+    exercise, module = exercise_of(recipe), module_of(recipe)
+    replay = PassReplay(listing(module, exercise.inputs))
+    with torch.set_grad_enabled(exercise.grad_enabled), exercise.modes():
+        rewritten = rewrite(module, exercise.inputs, only=[name])
+    if not rewritten.modified:
+        reasons = dict.fromkeys(entry.detail for entry in rewritten.declined)
+        replay.note = (
+            f"the pass declined: {'; '.join(list(reasons)[:2]) or 'it has no rewrite for these ops'}"
+        )
+        replay.not_faster = bool(reasons) and all(entry.not_faster for entry in rewritten.declined)
+        return replay
+    replay.graph_after = listing(rewritten.graph_module, exercise.inputs)
+    if recipe.device == "meta":
+        replay.note = "the pass rewrote it, but nothing can be timed on the meta device"
+        return replay
+    try:
+        agreement(module, rewritten.graph_module, exercise)
+    except Disagreement as problem:
+        replay.note = f"the rewrite failed its check on stand-in values ({problem})"
+        return replay
+    what = "forward and backward" if exercise.has_backward else "forward"
+    trial = Trial(
+        before=exercise.callable(module.forward),
+        after=exercise.callable(rewritten.graph_module.forward),
+        device=recipe.device,
+        basis=f"the matched ops were replayed at the recorded shapes, {what}, before and after {name}",
+    )
+    replay.timing = _timed(trial, budget_s)
+    return replay
+
+
+def replay_trial(run: Run, match: Match, budget_s: float) -> Timing:
+    build: Callable[[Run, Match], Trial] = import_module(f"torchtidy.estimate.trials.{match.trial}").build
+    return _timed(build(run, match), budget_s)
+
+
+def _timed(trial: Trial, budget_s: float) -> Timing:
+    comparison = compare([trial.before, trial.after], timer_for(trial.device), budget_s)
+    return Timing(
+        device=trial.device,
+        hardware=hardware_name(trial.device),
+        basis=trial.basis,
+        before_s=comparison.time(0).median * trial.per_step,
+        after_s=comparison.time(1).median * trial.per_step,
+        saving=comparison.saving().scaled(trial.per_step),
+        before=footprint(trial.before),
+        after=footprint(trial.after),
+    )
