@@ -1,0 +1,96 @@
+from collections.abc import Iterator
+
+from torchtidy.analysis.pattern import Match, Pattern, Skip
+from torchtidy.analysis.run import Run
+from torchtidy.dataflow.constants import Constant, find_constants
+from torchtidy.dataflow.graph import Op, Value
+from torchtidy.dataflow.regions import describe, is_view
+
+
+class RebuiltConstant(Pattern):
+    """A mask, table or grid that depends on no input is built in every step.
+
+    ## Why it is slow
+
+    The result is the same each time, so all of the work is lost. A position table for the longest sequence can
+    cost more than the layer that it feeds.
+
+    ## Example
+
+    ```python
+    def forward(self, x):
+        angles = torch.arange(4096)[:, None] * self.rates
+        return x + angles.sin()[: x.size(1)]
+    ```
+
+    ## Fix
+
+    Build it once and keep it in a buffer, which follows the module to its device. `persistent=False` keeps
+    checkpoints as they are.
+
+    ```python
+    def __init__(self):
+        angles = torch.arange(4096)[:, None] * self.rates
+        self.register_buffer("table", angles.sin(), persistent=False)
+    ```
+
+    Shapes and arguments are compared between the profiled steps. A Python number in arithmetic, or a buffer's
+    contents, cannot be, so with those the finding is only `likely`.
+    """
+
+    slug = "rebuilt-constant"
+    title = "Constant rebuilt in every step"
+    fix_pass = "reuse-results"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        graph = run.dataflow()
+        if not run.trace.steps:
+            raise Skip("needs several steps: profile a loop, and call prof.step() after each")
+        for constant in find_constants(graph):
+            work = [op for op in constant.ops if not is_view(op)]
+            if all(_is_steady(run, op) for op in work):
+                yield _match(constant, max(reversed(work), key=lambda op: op.output.nbytes))
+
+
+def _is_steady(run: Run, op: Op) -> bool:
+    events = [run.trace.event(row) for row in op.events]
+    in_every_step = len(events) >= len(run.trace.steps)
+    return in_every_step and all(
+        (e.shapes, e.concrete) == (events[0].shapes, events[0].concrete) for e in events
+    )
+
+
+def _match(constant: Constant, largest: Op) -> Match:
+    name = "mask" if largest.output.dtype == "bool" or _is_triangular(constant) else "table"
+    source = "no input" if not constant.buffers else f"nothing but {_named(constant.buffers[0])}"
+    count = len(constant.ops)
+    return Match(
+        message=f"A {describe(largest.output)} {name} that depends on {source} is built in every step, "
+        f"by {count} op{'s' * (count > 1)}.",
+        fix=f"# Once, in __init__:\n{_lines_to_move(constant)}"
+        f'self.register_buffer("{name}", {name}, persistent=False)\n# In the step:\n{name} = self.{name}',
+        ops=constant.ops,
+        site=largest.site,
+        evidence="proven" if constant.is_certain else "likely",
+        trial="less_work",
+        unreachable="a buffer can change between calls, so the pass keeps nothing made from one"
+        if constant.buffers
+        else None,
+    )
+
+
+def _is_triangular(constant: Constant) -> bool:
+    return any(op.name.startswith(("triu", "tril")) for op in constant.ops)
+
+
+def _named(buffer: Value) -> str:
+    return f"the buffer `{buffer.name}`" if buffer.name else "a buffer"
+
+
+def _lines_to_move(constant: Constant) -> str:
+    """Which lines to move, by number: a report that is shared may not hold their text."""
+    frames = [frame for op in constant.ops if not is_view(op) and (frame := op.site.statement)]
+    lines = sorted({frame.line for frame in frames if frame.file == frames[-1].file})
+    if not lines:
+        return ""
+    return f"# build it as line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))} now do{'es' * (len(lines) == 1)}\n"

@@ -1,0 +1,136 @@
+"""Tensors that depend on no input: masks, tables and grids."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torchtidy.dataflow.components import components
+from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.dataflow.purity import is_deterministic
+from torchtidy.dataflow.regions import in_order, is_number, is_view, operand
+from torchtidy.source import source_lines
+
+# Ops that take only the shape, dtype or device of one argument, by that argument's position.
+_TEMPLATES = {
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"), 0),
+    **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as", "to"), 1),
+}
+_LITERALS = ("tensor", "lift_fresh", "empty", "detach_")  # what `torch.tensor` runs
+_TYPED_OUT = re.compile(r"tensor\([][()\d\s,.eE_+*/-]+(?:\)|dtype=|device=)")
+# Making a buffer, or counting, is too little to be worth keeping.
+_TRIVIAL = frozenset(
+    {*_TEMPLATES, "zeros", "ones", "full", "arange", "fill_", "zero_", "scalar_tensor", *_LITERALS}
+)
+
+
+@dataclass(eq=False)
+class Constant:
+    ops: list[Op]
+    results: list[Value]  # what the rest of the graph reads
+
+    @property
+    def is_certain(self) -> bool:
+        """False where a buffer or a Python number goes in, which one recorded step cannot show to be fixed."""
+        numbers = any(is_number(op.args.get(side)) for op in self.ops for side in ("self", "other"))
+        return not (numbers or self.buffers)
+
+    @property
+    def buffers(self) -> list[Value]:
+        return list(dict.fromkeys(value for op in self.ops for value in data_inputs(op) if value.is_buffer))
+
+
+def data_inputs(op: Op) -> list[Value]:
+    """The inputs whose elements the op reads."""
+    inputs = op.inputs
+    if op.name in _TEMPLATES and isinstance(operand(op, _TEMPLATES[op.name]), Value):
+        del inputs[_TEMPLATES[op.name]]
+    return inputs
+
+
+def find_constants(graph: Graph) -> Iterator[Constant]:
+    constant = graph.shared(constant_ops)
+    for ops in components(
+        in_order(constant), lambda op: [v.storage for v in (*data_inputs(op), *op.outputs)]
+    ):
+        results = [value for op in ops for value in op.outputs if _is_read(value, constant)]
+        work = [op for op in ops if not is_view(op)]
+        if results and any(op.name not in _TRIVIAL for op in work):
+            yield Constant(ops, results)
+
+
+def _is_read(value: Value, constant: set[Op]) -> bool:
+    return value.escapes or not constant.issuperset(value.users)
+
+
+def constant_ops(graph: Graph) -> set[Op]:
+    """The ops that give the same result in every step, into memory that nothing else changes."""
+    constant = set(graph.ops)
+    written: set[int] = set()
+
+    def spoil(pending: list[Op]) -> None:
+        while pending:
+            op = pending.pop()
+            if op not in constant:
+                continue
+            constant.remove(op)
+            varying = list(op.outputs)
+            for value in op.inputs if op.opaque and op.phase != "backward" else op.writes:
+                if value.storage not in written:
+                    written.add(value.storage)
+                    varying += graph.aliases(value)
+            pending += [value.producer for value in varying if value.producer is not None]
+            pending += [user for value in varying for user in _readers_of_data(value)]
+
+    spoil([op for op in graph.ops if not _could_be_constant(op)])
+    spoil([user for value in graph.inputs if not _is_fixed(graph, value) for user in _readers_of_data(value)])
+    # What is read before its last write, as a counter is, has no one value to keep.
+    while True:
+        last_writes = {value.storage: op for op in in_order(constant) for value in op.writes}
+        early = [op for op in last_writes.values() if _is_read_before(graph, op, constant)]
+        if not early:
+            return constant
+        spoil(early)
+
+
+def _readers_of_data(value: Value) -> list[Op]:
+    return [user for user in value.users if user.name not in _TEMPLATES or value in data_inputs(user)]
+
+
+def _is_read_before(graph: Graph, writer: Op, constant: set[Op]) -> bool:
+    aliases = (alias for value in writer.writes for alias in graph.aliases(value))
+    return any(
+        user not in constant and user.index < writer.index for alias in aliases for user in alias.users
+    )
+
+
+def _could_be_constant(op: Op) -> bool:
+    if op.phase != "forward" or any(value.requires_grad for value in op.outputs):
+        return False
+    if op.name in _LITERALS and _is_typed_out(op):
+        return True
+    return (is_deterministic(op) or op.name == "clone") and not _has_dynamic_size(list(op.args.values()))
+
+
+def _is_typed_out(op: Op) -> bool:
+    """Whether the op's line makes tensors from literal numbers alone. A recording holds no tensor's elements."""
+    frame = op.site.statement
+    lines = source_lines(frame.file) if frame else []
+    text = lines[frame.line - 1] if frame and frame.line <= len(lines) else ""
+    return 0 < text.count("tensor(") == len(_TYPED_OUT.findall(text)) and "empty" not in text
+
+
+def _has_dynamic_size(argument: Any) -> bool:
+    if isinstance(argument, Value):
+        return _has_dynamic_size(argument.shape) or _has_dynamic_size(argument.stride)
+    if isinstance(argument, (list, tuple)):
+        return any(map(_has_dynamic_size, argument))
+    return hasattr(argument, "free_symbols")
+
+
+def _is_fixed(graph: Graph, value: Value) -> bool:
+    if value.is_buffer:
+        return not graph.writers(value)
+    return all(user.name == "lift_fresh" and _is_typed_out(user) for user in value.users)

@@ -1,0 +1,39 @@
+"""Which ops may run fewer times than the program says."""
+
+from __future__ import annotations
+
+from torchtidy.dataflow.graph import Op
+
+_UNINITIALISED = frozenset(
+    {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+)
+# These are called for the sake of a new tensor, of a place in memory or of autograd's bookkeeping.
+_FOR_IDENTITY = frozenset(
+    {
+        "clone",
+        "pin_memory",
+        "_pin_memory",
+        "requires_grad_",
+        "detach_",
+        "set_",
+        "resize_",
+        "resize_as_",
+        "as_strided",
+    }
+)
+
+
+def is_deterministic(op: Op) -> bool:
+    """Whether the op's outputs follow from its arguments, and it does nothing else but the writes it declares."""
+    if op.opaque or op.random or "::" in op.name or op.name in _UNINITIALISED | _FOR_IDENTITY:
+        return False
+    return bool(op.outputs) and all(
+        value.is_plain and not value.is_number for value in (*op.inputs, *op.outputs)
+    )
+
+
+def is_recomputed(op: Op) -> bool:
+    """Whether the op runs under activation checkpointing, which repeats work on purpose to save memory."""
+    return any(
+        frame.file.replace("\\", "/").endswith("torch/utils/checkpoint.py") for frame in op.site.frames
+    )

@@ -1,0 +1,42 @@
+"""Small steps that several passes emit, each left out where it has nothing to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torchtidy.dataflow.graph import Op, Size, Value
+
+if TYPE_CHECKING:
+    from torchtidy.passes.editor import Editor
+
+
+def cast(edit: Editor, value: Value, dtype: str) -> Value:
+    return value if value.dtype == dtype else edit.call("to.dtype", value, dtype)
+
+
+def reshape(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
+    return value if value.shape == tuple(shape) else edit.call("reshape", value, list(shape))
+
+
+def expand(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
+    return value if value.shape == tuple(shape) else edit.call("expand", value, list(shape))
+
+
+def permute(edit: Editor, value: Value, order: Sequence[int]) -> Value:
+    return value if list(order) == sorted(order) else edit.call("permute", value, list(order))
+
+
+def private(edit: Editor, value: Value, *, since: Op, from_caller: bool = False) -> Value:
+    """The value, or a copy of it if it may be changed after `since`.
+
+    It is for a tensor that a new op reads later than the old ones did, or saves for backward. `from_caller` also
+    guards against a change that the caller makes once the graph has run.
+    """
+    aliases = edit.graph.aliases(value)
+    is_visible = any(
+        alias.escapes or (alias.producer is None and not alias.is_parameter) for alias in aliases
+    )
+    if edit.graph.writers(value, since) or (from_caller and is_visible):
+        return edit.call("clone", value)
+    return value

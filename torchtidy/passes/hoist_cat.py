@@ -1,0 +1,67 @@
+"""The `hoist-cat` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torchtidy.dataflow.graph import Graph
+from torchtidy.dataflow.growth import Growth, find_growth
+from torchtidy.passes.base import Case, Declined, Pass
+
+if TYPE_CHECKING:
+    from torchtidy.passes.editor import Editor
+
+
+class HoistCat(Pass[Growth]):
+    """Joins the pieces of a growing tensor once, instead of after each new piece.
+
+    ## Rewrites
+
+    - A chain of `cat`, `vstack` or `hstack` in which each result only goes into the next, at either end,
+      becomes one join of all the pieces. It copies each element once, so it cannot lose.
+    - Where a growing list is joined in each iteration and only the last result is read, the other joins go.
+
+    ## Declines
+
+    - Something reads the tensor while it grows, as attention reads a key cache.
+    - A piece is changed in place after it was joined, as a reused buffer is.
+    """
+
+    name = "hoist-cat"
+    safety = "exact"
+
+    def find(self, graph: Graph) -> Iterable[Growth]:
+        return [growth for growth in find_growth(graph) if growth.form != "read" or len(growth.joins) > 2]
+
+    def apply(self, match: Growth, edit: Editor) -> None:
+        edit.note(f"{len(match.joins)} joins became one")
+        if match.form == "read":
+            raise Declined("the tensor is read while it grows, so each stage of it must exist")
+        if match.form == "rejoined":
+            for join in match.joins[:-1]:
+                edit.erase(join)
+            return
+        pieces = match.pieces()
+        for piece, join in pieces:
+            edit.require_unchanged(piece, join)
+        (joined,) = edit.repeat(match.joins[-1], tensors=[piece for piece, _ in pieces])
+        edit.replace(match.result, joined)
+
+    def cases(self) -> list[Case]:
+        return [
+            Case("8 pieces of 4×32", partial(_grow, pieces=8), ((4, 32),)),
+            Case("32 pieces of 64×128", partial(_grow, pieces=32), ((64, 128),)),
+            Case("128 pieces of 64×256, inference", partial(_grow, pieces=128), ((64, 256),), backward=False),
+        ]
+
+
+def _grow(state: Any, *, pieces: int) -> Any:
+    import torch
+
+    history = state
+    for _ in range(pieces - 1):
+        state = state.cos()
+        history = torch.cat([history, state])
+    return history

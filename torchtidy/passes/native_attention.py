@@ -1,0 +1,125 @@
+"""How `fuse-native` writes attention as `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf, prod
+from typing import TYPE_CHECKING
+
+from torchtidy.dataflow.attention import Arranged, Attention, Step
+from torchtidy.dataflow.graph import Size, Value
+from torchtidy.passes.base import Declined, NotFaster
+from torchtidy.passes.emitting import cast, expand, permute, private, reshape
+
+if TYPE_CHECKING:
+    from torchtidy.passes.editor import Editor
+
+# A CPU's fused backward gains where ops are so small that calling them is the cost, and where the scores far
+# outnumber the queries' features. In between it can lose.
+_FEW_SCORES = 4096
+_MANY_KEYS, _KEYS_PER_FEATURE = 256, 8
+
+
+def emit_attention(match: Attention, edit: Editor) -> Value:
+    from torchtidy.passes import attending
+
+    _decide(match, edit)
+    query, key, value = (_heads(match, part, edit) for part in (match.query, match.key, match.value))
+    for name, factor in match.query_scales:
+        is_tensor = isinstance(factor, Value) and factor.ndim
+        query = edit.call(name, query, _four_dims(edit, factor, match.batch) if is_tensor else factor)
+    masks = [] if match.is_causal else match.masks
+    fills = {step.number for step in masks}
+    on_cpu, is_trained = query.device == "cpu", match.result.requires_grad
+    if any(step.action == "add" for step in masks) or len(fills) > 1:
+        if not on_cpu and (is_trained or len(masks) > 1):
+            raise Declined(
+                "the mask may hide a whole row, where the native op differs, and a check would stall"
+            )
+        tensors = [_mask_of(step, match, edit) for step in match.steps if step.mask]
+        plan = attending.Plan(
+            tuple((step.action, step.number) for step in match.steps), match.dropout, on_cpu
+        )
+        (result,) = edit.function(plan.biased_attention, query, key, value, *tensors)
+    else:
+        allowed = _allowed(masks, match, edit)
+        if allowed is not None and fills != {-inf}:
+            # Where a finite number fills a whole row, the row attends evenly, as a query of zeros does.
+            hidden = edit.call("logical_not", edit.call("any", allowed, -1, True))
+            query, allowed = (
+                edit.call("masked_fill", query, hidden, 0),
+                edit.call("logical_or", allowed, hidden),
+            )
+        options = (match.dropout, match.is_causal, match.scale)
+        if on_cpu and match.may_be_causal:
+            (result,) = edit.function(
+                attending.maybe_causal_attention, query, key, value, allowed, match.scale
+            )
+        else:
+            result = edit.call(
+                "scaled_dot_product_attention", query, key, value, allowed, *options[:2], scale=match.scale
+            )
+        if is_trained and not match.dropout:
+            (result,) = edit.function(
+                attending.twice_differentiable, result, query, key, value, allowed, *options[1:]
+            )
+        elif is_trained:
+            result = edit.call("clone", result)  # the native op saves its result, which may yet be changed
+    edit.note("scaled_dot_product_attention" + (", causal" if match.is_causal else ""))
+    shape = [match.result.shape[match.result_order.index(dim)] for dim in range(match.result.ndim)]
+    return permute(edit, reshape(edit, result, shape), match.result_order)
+
+
+def _decide(match: Attention, edit: Editor) -> None:
+    if (reason := match.unfused_because) is not None:
+        raise NotFaster(reason)
+    if match.dropout and not edit.allow_random:
+        raise Declined("the native op would drop other weights: allow_random=True permits that")
+    if 0 in (*match.result.shape, *match.key.shape):
+        raise Declined("a tensor is empty")
+    if match.result.device == "cpu" and match.result.requires_grad:
+        scores = edit.graph.hint(match.anchor.output.numel)
+        queries, keys, features = map(edit.graph.hint, (match.query.shape[-2], *match.key.shape[-2:]))
+        if scores > _FEW_SCORES and min(queries, keys) < max(_MANY_KEYS, _KEYS_PER_FEATURE * features):
+            edit.require_faster()
+
+
+def _heads(match: Attention, part: Arranged, edit: Editor) -> Value:
+    """The operand as (batch, heads, rows, features) with dense rows, which is what fused kernels take."""
+    value = part.value
+    if match.result.requires_grad:
+        value = private(edit, value, since=match.ops[-1])
+    value = permute(edit, cast(edit, value, match.result.dtype), part.order)
+    value = expand(edit, value, (*match.product_batch, *value.shape[-2:]))
+    value = reshape(edit, value, (*_two_dims(match.batch), *value.shape[-2:]))
+    return value if value.stride[-1] == 1 else edit.call("contiguous", value)
+
+
+def _two_dims(batch: Sequence[Size]) -> tuple[Size, Size]:
+    return prod(batch[:-1]), prod(batch[-1:])
+
+
+def _four_dims(edit: Editor, value: Value, batch: Sequence[Size]) -> Value:
+    """Something that broadcasts against the scores, for scores whose batch has become two dims."""
+    shape = [1] * (len(batch) + 2 - value.ndim) + list(value.shape)
+    if len(batch) > 2 and any(size != 1 for size in shape[:-3]):
+        shape[:-3] = batch[:-1]
+        value = expand(edit, value, shape)
+    return reshape(edit, value, (*_two_dims(shape[:-2]), *shape[-2:]))
+
+
+def _mask_of(step: Step, match: Attention, edit: Editor) -> Value:
+    assert step.mask is not None
+    return _four_dims(edit, step.mask, match.batch)
+
+
+def _allowed(masks: list[Step], match: Attention, edit: Editor) -> Value | None:
+    allowed = None
+    for step in masks:
+        mask = _mask_of(step, match, edit)
+        if step.action == "hide":
+            mask = edit.call("logical_not", mask)
+        elif match.result.requires_grad and step.mask is not None:
+            mask = mask if not edit.graph.writers(step.mask, match.ops[-1]) else edit.call("clone", mask)
+        allowed = mask if allowed is None else edit.call("logical_and", allowed, mask)
+    return allowed
