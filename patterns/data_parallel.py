@@ -65,7 +65,7 @@ class DataParallel(Pattern):
             message="`nn.DataParallel` copies the model to each GPU and gathers the results, in every step.",
             fix=_FIX,
             events=run.trace.events(copies if copies.any() else forwards),
-            site=device.typical_site(run, rows),
+            site=device.site_of_wrapper_call(run, rows[0]),
             count=device.per_step(run, len(rows)),
             modelled_s=saving_s(run, removing(run, copies)),
             basis="replicating, scattering and gathering go, and backward hides the gradients' sum",

@@ -9,6 +9,8 @@ from torchtidy.analysis.run import Run
 from torchtidy.analysis.work import own_rows
 from torchtidy.estimate.timeline import Change, saving_s
 from torchtidy.safety import Safety
+from torchtidy.source import Site
+from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import Mask
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.kernels import mask_of
@@ -91,21 +93,21 @@ class ExposedCommunication(Pattern):
         shares = kernels.astype(np.float64)
         bound = saving_s(run, Change(host=((exposed & on_host, 1.0),), device=shares))
         rows = np.append(timeline.kernels.launchers(kernels), np.flatnonzero(spans))
-        fix, safety = _advice(run, kernels, spans, exposed)
+        fix, safety, site = _advice(run, kernels, spans, exposed)
         yield Match(
             message=f"{exposed_share:.0%} of the time in collectives has no compute beside it, "
             "waits for slower ranks included.",
             fix=fix,
             safety=safety,
             events=run.trace.events(rows),
-            site=device.site_of_kernels(run, kernels) if kernels.any() else device.typical_site(run, rows),
+            site=site,
             count=device.per_step(run, kernels.sum() + spans.sum()),
             bound_s=bound,
             basis="if all of it were hidden" + device.limit_note(run, shares * exposed_share, bound),
         )
 
 
-def _advice(run: Run, kernels: Mask, spans: Mask, exposed: Intervals) -> tuple[str, Safety]:
+def _advice(run: Run, kernels: Mask, spans: Mask, exposed: Intervals) -> tuple[str, Safety, Site]:
     """For the kind of collective that is exposed longest."""
     timeline, host = run.timeline, run.trace.host
     collectives = run.shared(Collectives.of)
@@ -116,16 +118,22 @@ def _advice(run: Run, kernels: Mask, spans: Mask, exposed: Intervals) -> tuple[s
 
     gradients = collectives.gradient_calls
     if exposed_ns(gradients, collectives.spans_of(run, gradients)) > exposed.total / 2:
-        passes = np.count_nonzero(host.named("DistributedDataParallel.forward"))
-        few = gradients.sum() <= _FEW_BUCKETS * passes
+        forwards = np.flatnonzero(host.named(vocabulary.DDP_FORWARD))
+        site = device.site_of_wrapper_call(run, forwards[0]) if len(forwards) else Site(exact=False)
+        few = gradients.sum() <= _FEW_BUCKETS * len(forwards)
         # Overlap cannot hide more than the backward pass lasts.
-        hideable = timeline.share(exposed) < timeline.share(_backward(run))
-        return (_SMALLER_BUCKETS, "close") if few and hideable else (_COMPRESS, "changes-training")
+        if few and timeline.share(exposed) < timeline.share(_backward(run)):
+            return _SMALLER_BUCKETS, "close", site
+        return _COMPRESS, "changes-training", site
 
     named = {call: host.matching(f"^(?:nccl|gloo|c10d):.*{regex}") for call, regex in _CALLS.items()}
     times = {call: exposed_ns(rows, rows) for call, rows in named.items()}
     times["all_reduce"] = exposed.total - sum(times.values())
-    return _OVERLAP.format(call=max(times, key=times.__getitem__)), "exact"
+    if kernels.any():
+        site = device.site_of_kernels(run, kernels & ~timeline.kernels.launched_by(gradients))
+    else:
+        site = device.typical_site(run, np.flatnonzero(host.matching("^c10d::") & ~gradients))
+    return _OVERLAP.format(call=max(times, key=times.__getitem__)), "exact", site
 
 
 def _backward(run: Run) -> Intervals:

@@ -73,7 +73,7 @@ def _wide_values(op: Op) -> list[Value]:
 
 
 def _heavy_by_accident(ops: list[Op]) -> dict[Op, Op]:
-    """The heavy ops whose float64 came from outside the step or from NumPy, each with the op it entered by."""
+    """The heavy ops whose float64 came from NumPy or from before the step, with the op it entered by."""
     entry: dict[Value, Op] = {}
     heavy = {}
     for op in ops:

@@ -69,8 +69,9 @@ class GraphBreaks(Pattern):
         if cuts < _FEWEST_BREAKS:
             return
         breaks = _breaks_in_this_run(run)
+        per_step = int(regions.sum()) / run.step_count
         match = Match(
-            message=f"Graph breaks cut the compiled code into {int(regions.sum()) / run.step_count:.0f} regions.",
+            message=f"Graph breaks cut the compiled code into {per_step:.0f} regions.",
             fix=_fix(breaks),
             events=run.trace.events(host.outermost(regions) & host.containing(resumed)),
             site=breaks[0].site if breaks else None,

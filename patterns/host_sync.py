@@ -197,17 +197,18 @@ def _kinds(run: Run, rows: Column) -> list[_Kind]:
 
 def _idle_after(run: Run, rows: Column, blamed: Intervals) -> Column:
     """For each op, the idle time in it and in the shadows of its waits, each moment counted once."""
-    host, timeline = run.trace.host, run.timeline
-    owner = rows.searchsorted(timeline.waits.rows, "right") - 1
-    owned = (owner >= 0) & (timeline.waits.rows < host.stop[rows[owner]])
-    until = host.end[rows].copy()
-    np.maximum.at(until, owner[owned], timeline.sync_shadows[1][owned])
-    order = np.argsort(host.start[rows], kind="stable")
-    until = np.maximum.accumulate(until[order])
-    since = np.maximum(host.start[rows[order]], np.append(0, until[:-1]))
-    idle = np.empty(len(rows), np.int64)
-    idle[order] = blamed.between(since, until)
-    return idle
+    host, shadows = run.trace.host, run.timeline.sync_shadows
+    owner = rows.searchsorted(shadows.rows, "right") - 1
+    owned = (owner >= 0) & (shadows.rows < host.stop[rows[owner]])
+    owner = np.append(np.arange(len(rows)), owner[owned])
+    start, end = (
+        np.append(host.start[rows], shadows.start[owned]),
+        np.append(host.end[rows], shadows.end[owned]),
+    )
+    order = np.argsort(start, kind="stable")
+    until = np.maximum.accumulate(end[order])
+    since = np.maximum(start[order], np.append(0, until[:-1]))
+    return np.bincount(owner[order], blamed.between(since, until)).astype(np.int64)
 
 
 def _by_line(

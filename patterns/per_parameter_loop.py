@@ -67,7 +67,7 @@ class PerParameterLoop(Pattern):
             action, fix = _ADVICE[loop.purpose]
             kind = "gradients" if loop.reads_gradients and loop.purpose != "descent" else "parameters"
             yield Match(
-                message=f"A loop {action} {len(loop.tensors)} {kind} one at a time, in {len(loop.ops):,} ops.",
+                message=f"A loop {action} {len(loop.tensors)} {kind} one by one, in {len(loop.ops):,} ops.",
                 fix=fix.format(tensors="[p.grad for p in params]" if kind == "gradients" else "params"),
                 ops=loop.ops,
                 trial="parameter_loop",

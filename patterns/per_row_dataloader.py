@@ -47,7 +47,7 @@ class PerRowDataLoader(Pattern):
             replayable = loader is not None and loader.is_tensor_dataset and not loader.workers
             source = "tensors in memory" if loader is None else f"`{loader.dataset}`, which is in memory,"
             yield Match(
-                message=f"Each batch is made by fetching {wait.rows:,} rows of {source} one by one and stacking them.",
+                message=f"Each batch fetches {wait.rows:,} rows of {source} one by one, and stacks them.",
                 fix=_fix(wait),
                 events=wait.events,
                 site=wait.site,

@@ -29,7 +29,7 @@ _FOR_NUMBERS = (
     "compiled(batch, value)"
 )
 _FOR_OBJECTS = (
-    "# Make the module or function, and compile it, once outside the loop. Pass it the same objects each time.\n"
+    "# Make and compile the module once, outside the loop, and pass it the same objects each time.\n"
     "compiled = torch.compile(model)\n"
     "for batch in loader:\n"
     "    compiled(batch)"

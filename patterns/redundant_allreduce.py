@@ -11,6 +11,7 @@ from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import Column, Mask
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.kernels import mask_of
+from torchtidy.trace.trace import Event
 
 _FIX = """\
 for index, batch in enumerate(micro_batches):
@@ -56,7 +57,7 @@ class RedundantAllreduce(Pattern):
 
     def check(self, run: Run) -> Iterator[Match]:
         host, timeline = run.trace.host, run.timeline
-        forwards = np.flatnonzero(host.outermost(host.named("DistributedDataParallel.forward")))
+        forwards = np.flatnonzero(host.outermost(host.named(vocabulary.DDP_FORWARD)))
         if len(forwards) < 2:
             return
         collectives = run.shared(Collectives.of)
@@ -69,16 +70,14 @@ class RedundantAllreduce(Pattern):
         calls = mask_of(host, np.concatenate(wasted))
         spans = collectives.spans_of(run, calls)
         waiting = timeline.host_communication & Intervals.of(host, spans)
-        own_forwards = forwards[
-            host.start[forwards].searchsorted([host.start[rows[0]] for rows in wasted]) - 1
-        ]
+        forward = forwards[host.start[forwards].searchsorted(host.start[wasted[0][0]]) - 1]
         synced = sum(timeline.steady_host[rows[0]] for rows in passes)
         yield Match(
             message=f"{len(wasted)} of {synced} backward passes all-reduce gradients that the next pass "
             "all-reduces again, before any optimizer step.",
             fix=_FIX,
             events=run.trace.events(calls | spans),
-            site=device.typical_site(run, own_forwards),
+            site=device.site_of_wrapper_call(run, forward),
             count=device.per_step(run, len(wasted)),
             modelled_s=saving_s(run, removing(run, calls) + Change(host=((waiting, 1.0),))),
             basis="the part of those all-reduces that no compute hides",
@@ -94,6 +93,16 @@ def _backward_passes(run: Run, calls: Mask, forward_starts: Column) -> list[Colu
     return np.split(rows, np.flatnonzero(np.diff(after)) + 1) if len(rows) else []
 
 
+def _size(call: Event) -> str:
+    """Whatever the trace says of a bucket's size."""
+    for event in (call, *call.descendants()):
+        if elements := event.args.get("In msg nelems"):
+            return str(elements)
+        if event.name != "record_param_comms" and any(event.shapes[:1]):
+            return str(event.shapes[0])
+    return ""
+
+
 def _superseded(run: Run, passes: list[Column]) -> list[Column]:
     """The passes whose buckets are reduced again before the weights change."""
     host = run.trace.host
@@ -101,6 +110,8 @@ def _superseded(run: Run, passes: list[Column]) -> list[Column]:
     if len(passes) > 1 and not len(updates) and not (run.facts and run.facts.optimizers):
         raise Skip("no torch.optim step is in the trace: profile at least one whole round of accumulation")
     # Another model's buckets have other sizes.
-    keys = [(updates.searchsorted(host.start[rows[0]]), *host.arguments[rows].tolist()) for rows in passes]
+    keys = [
+        (updates.searchsorted(host.start[rows[0]]), *map(_size, run.trace.events(rows))) for rows in passes
+    ]
     last = {key: index for index, key in enumerate(keys)}
     return [rows for index, (rows, key) in enumerate(zip(passes, keys, strict=True)) if last[key] != index]

@@ -2,12 +2,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.scalar_reads import ElementReads, element_reads
+from torchtidy.estimate.timeline import Change, removing, saving_s
+from torchtidy.trace.intervals import Intervals
 
 _FEWEST_IN_TRACE = 32  # per step
+_NEGLIGIBLE = 1e-3  # of a step
+_LONGEST_GAP_NS = 20_000
+_BASIS = "the loop's share of the profiled step"
 _FIX = "values = tensor.tolist()  # once, before the loop\nfor value in values:\n    ..."
 
 
@@ -55,7 +61,16 @@ class ScalarReads(Pattern):
                 safety="close" if any(read.steps for read in group.reads) else "exact",
                 trial="tolist",
                 details=group,
+                bound_s=_loop_s(run, [row for op in group.ops for row in op.events]),
+                basis=_BASIS,
             )
+
+
+def _loop_s(run: Run, rows: ArrayLike) -> float:
+    """Most of the loop's time lies between its ops, in Python and in torch's argument parsing."""
+    picked = np.asarray(rows, np.int64)
+    between = Intervals.of(run.trace.host, picked).bridged(_LONGEST_GAP_NS)
+    return saving_s(run, removing(run, picked) + Change(host=((between, 1.0),)))
 
 
 def _fix(group: ElementReads) -> str:
@@ -85,9 +100,13 @@ def _in_trace(run: Run) -> Iterator[Match]:
                 by_line[run.trace.event(rows[0]).site.statement].append(rows)
     for loops in by_line.values():
         rows = np.concatenate(loops)
+        if (bound_s := _loop_s(run, rows)) < _NEGLIGIBLE * run.step_time_s:
+            continue  # hidden behind queued kernels
         yield Match(
             message="A loop reads a tensor into Python one element at a time.",
             fix=_FIX,
             events=run.trace.events(rows),
             count=int(reads[rows].sum()) / run.step_count,
+            bound_s=bound_s,
+            basis=_BASIS,
         )

@@ -77,7 +77,8 @@ class SingleTensorOptimizer(Pattern):
         groups: dict[tuple[object, ...], list[_Update]] = defaultdict(list)
         owners = {}
         for span in run.trace.matching(_STEP):
-            if (update := _read_update(run, span)) is not None:
+            update = _read_update(run, span)
+            if update is not None and (update.is_looping or run.facts is not None):
                 owner = _owner(run, update)
                 key = (update.name, id(owner), run.site_of(update.first_op).statement)
                 groups[key].append(update)
@@ -85,7 +86,9 @@ class SingleTensorOptimizer(Pattern):
         for key, updates in groups.items():
             option = _option(updates[-1], owners[key], run)
             if option is not None:
-                yield _match(run, updates, owners[key], option)
+                match = _match(run, updates, owners[key], option)
+                if match.trial or match.modelled_s or match.bound_s:
+                    yield match
 
 
 def _read_update(run: Run, span: Event) -> _Update | None:

@@ -69,9 +69,8 @@ class Straggler(JobPattern):
             return
 
         ranks = [job.rows[index].rank for index in late]
-        recordings = [details[-1] for details in job.recordings]
-        activity = _excess([detail.activities_s for detail in recordings], late, saving_s)
-        function = _excess([detail.functions_s for detail in recordings], late, saving_s)
+        activity = _excess([each.activities_s for each in job.recordings], late, saving_s)
+        function = _excess([each.functions_s for each in job.recordings], late, saving_s)
         frame = parse_frame(function.name) if function else None
         times_last = int((alone_s > 0).sum())
         steps = job.waits.step_count
@@ -135,7 +134,7 @@ def _excess(times_s: Sequence[Mapping[str, float]], late: list[int], delay_s: fl
     """The narrowest thing on which the late ranks spend most of their extra time."""
     others = [times for index, times in enumerate(times_s) if index not in late]
     # What is missing from a list that was cut short may still be as large as its last entry.
-    floors = [min(times.values()) if len(times) == MOST_ACTIVITIES else 0.0 for times in others]
+    floors = [min(times.values()) if len(times) >= MOST_ACTIVITIES else 0.0 for times in others]
     candidates = [
         _Excess(
             name,
@@ -193,10 +192,8 @@ def _caveat(job: Job, late: list[int], delay_s: float) -> str:
 
 def _head_start_s(job: Job, late: list[int]) -> float:
     """The first collective ends everywhere at once, so the time until then shows who began later."""
-    until_first_ns = np.array(
-        [next(iter(first.collectives.end_ns), np.nan) - first.start_ns for first, *_ in job.recordings]
-    )
-    return float(np.fmin.reduce(np.delete(until_first_ns, late)) - np.fmax.reduce(until_first_ns[late])) / 1e9
+    until_s = np.array([recording.until_first_collective_s for recording in job.recordings])
+    return float(np.fmin.reduce(np.delete(until_s, late)) - np.fmax.reduce(until_s[late]))
 
 
 def _fix(activity: _Excess | None) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.timeline import Change, saving_s
+from torchtidy.source import Frame
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.trace import Event
 
@@ -70,17 +71,25 @@ class TensorFromList(Pattern):
         by_line = defaultdict(list)
         for conversion in _conversions(run):
             by_line[run.site_of(conversion.lift).statement, bool(conversion.reads)].append(conversion)
-        for (_, of_tensors), found in by_line.items():
-            if len(found) < run.step_count / 2:
+        for found in _neighbours_joined(by_line):
+            of_tensors = bool(found[0].reads)
+            if len({each.lift.step for each in found}) < run.step_count / 2:
                 continue
             largest = max(found, key=lambda conversion: prod(conversion.shape))
             what = "tensors, reading each" if of_tensors else "rows, converting each number"
-            last_step = [each for each in found if each.lift.step == found[-1].lift.step]
+            last_step = [each for each in found if each.lift.step == largest.lift.step]
+            site = run.site_of(largest.lift)
+            lines = {
+                at.line
+                for each in last_step
+                if (at := run.site_of(each.lift).statement) not in (None, site.statement)
+            }
+            also = f" Line {', '.join(map(str, sorted(lines)))} does the same." if lines else ""
             yield Match(
-                message=f"A {list(largest.shape)} tensor is built from a list of {what} on its own.",
+                message=f"A {list(largest.shape)} tensor is built from a list of {what} on its own.{also}",
                 fix=_FROM_TENSORS if of_tensors else _FROM_ARRAYS,
                 events=[event for each in found for event in (each.allocation, *each.reads, each.lift)],
-                site=run.site_of(largest.lift),
+                site=site,
                 count=len(found) / run.step_count,
                 evidence="likely" if run.graph is None else "proven",
                 trial="list_conversion",
@@ -88,6 +97,17 @@ class TensorFromList(Pattern):
                 modelled_s=_filling_s(run, found),
                 basis="the time between allocating the tensor and having filled it",
             )
+
+
+def _neighbours_joined(by_line: dict[tuple[Frame | None, bool], list[Conversion]]) -> list[list[Conversion]]:
+    """Consecutive lines, such as one for each field of a batch, are one place to edit."""
+    groups: dict[tuple[Frame | None, bool], list[Conversion]] = {}
+    for statement, of_tensors in sorted(by_line, key=lambda key: key[0].line if key[0] else 0):
+        above = statement and (statement._replace(line=statement.line - 1), of_tensors)
+        groups[statement, of_tensors] = (groups.pop(above, []) if above else []) + by_line[
+            statement, of_tensors
+        ]
+    return list(groups.values())
 
 
 def _conversions(run: Run) -> Iterator[Conversion]:
@@ -125,6 +145,9 @@ def _read(run: Run, first: int, last: int) -> Conversion | None:
 def _filling_s(run: Run, found: list[Conversion]) -> float:
     if not run.timeline.has_device and not found[0].reads:
         # No event lies in the gap, so the profiler has not stretched it.
-        return median(each.fill_ns for each in found) * len(found) / run.step_count / 1e9
+        by_step: dict[int | None, int] = defaultdict(int)
+        for each in found:
+            by_step[each.lift.step] += each.fill_ns
+        return median(by_step.values()) / 1e9
     starts, ends = np.array([(each.allocation.end, each.filled_at) for each in found]).T
     return saving_s(run, Change(host=((Intervals.union(starts, ends), 1.0),)))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from torchtidy.analysis.facts import Facts
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
-from torchtidy.analysis.work import Work
 from torchtidy.dataflow.components import components
+from torchtidy.dataflow.encoder_layers import encoder_layer_calls
 from torchtidy.dataflow.gradients import (
     gradients,
     is_tracked,
@@ -20,7 +20,8 @@ from torchtidy.source import Frame, Site, is_library
 _FEWEST_LAYERS = 2
 _CLEARS = frozenset({"zero_", "_foreach_zero_", "detach", "detach_"})
 _CLIPS = frozenset({"_foreach_norm", "_foreach_mul_", "linalg_vector_norm", "norm", "mul_"})
-_SHARE_OF_FORWARD = 0.25  # that recording for autograd can take, where ops are small
+_RECORDING_S = 4e-6  # for one op: its node, and the tensors that it saves
+_SHARE_SAVED_BY_FUSING = 0.2
 
 
 class UnusedGradients(Pattern):
@@ -82,21 +83,26 @@ def _without_backward(
             continue
         by_call[_model_call(layers[0], elsewhere)] += ops
     for site, ops in by_call.items():
-        match = Match(
+        fusable = encoder_layer_calls(ops, facts.in_eval_mode)
+        yield Match(
             message=f"Autograd records {len(ops):,} ops that no backward pass comes through.",
             fix="with torch.no_grad():\n    output = model(batch)",
             ops=ops,
             site=site,
-            safety="close" if any(map(_has_inference_path, ops)) else "exact",
+            safety="close" if fusable else "exact",
             trial="no_grad",
-            basis="a quarter of the forward ops' time, which recording them for autograd can reach",
+            details=fusable,
+            modelled_s=_recording_s(run, ops, [op for call in fusable for op in call.ops]),
+            basis="a typical cost for each op that autograd records",
         )
-        match.bound_s = _SHARE_OF_FORWARD * Work.of(run, [match]).host_s
-        yield match
 
 
-def _has_inference_path(op: Op) -> bool:
-    return op.name == "scaled_dot_product_attention" or op.name == "lstm"
+def _recording_s(run: Run, ops: list[Op], fusable: list[Op]) -> float:
+    def share_s(part: list[Op], share: float) -> float:
+        events = [run.trace.event(row) for op in part for row in op.events]
+        return critical_s(run, events, host=share, device=0.0)
+
+    return min(len(ops) * _RECORDING_S, share_s(ops, 0.5)) + share_s(fusable, _SHARE_SAVED_BY_FUSING)
 
 
 def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> Iterator[Match]:
@@ -166,10 +172,10 @@ def _callers(ops: list[Op]) -> set[tuple[Frame, ...]]:
 def _model_call(op: Op, elsewhere: set[tuple[Frame, ...]]) -> Site:
     """The line that calls the outermost module around the op, short of one whose other work is needed."""
     frames = op.site.frames
+    in_modules = [depth for depth, frame in enumerate(frames) if frame.function == "forward"]
     depth = 0
     while depth + 1 < len(frames) and frames[depth + 1 :] not in elsewhere:
-        if frames[depth].function != "forward" and not is_library(frames[depth].file):
-            if not any(frame.function == "forward" for frame in frames[depth:]):
-                break
+        if depth > max(in_modules, default=-1) and not is_library(frames[depth].file):
+            break
         depth += 1
     return Site(frames[depth:])

@@ -206,6 +206,10 @@ def profiler_start_methods() -> list[tuple[type, str]]:
     return [(module.profile, "_prepare_trace"), (module.emit_nvtx, "__enter__"), (module.emit_itt, "__enter__")]
 
 
+# What `backward` and `autograd.grad` both call, as (owner, name).
+AUTOGRAD_ENGINE = (torch.autograd, "_engine_run_backward")
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

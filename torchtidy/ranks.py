@@ -12,7 +12,7 @@ from torchtidy.analysis.discovery import patterns
 from torchtidy.analysis.pattern import Pattern
 from torchtidy.analysis.ranks import rank_row
 from torchtidy.analysis.ranks_merge import merge_ranks
-from torchtidy.analysis.ranks_roster import RankFile, assign_ranks, listed
+from torchtidy.analysis.ranks_roster import RankFile, assign_ranks
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.settings import Settings
 from torchtidy.analysis.summary import Summary
@@ -61,7 +61,8 @@ def summarize_ranks(
     warnings = [f"Left out: {problem}." for problem in problems]
     summary = merge_ranks(assign_ranks(usable, warnings), settings)
     summary.warnings[:0] = warnings
-    summary.source = given[0] if len(given) == 1 else listed(given)
+    # A pattern that stands for them all, so it may well end in the middle of a name.
+    summary.source = given[0] if len(given) == 1 else os.path.commonprefix(given) + "*"  # noqa: RUF071
     return summary
 
 

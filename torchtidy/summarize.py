@@ -6,12 +6,13 @@ from typing import TypeVar
 
 from torchtidy.analysis.causes import Cause, Checked, Estimate, check_patterns
 from torchtidy.analysis.pattern import Match
-from torchtidy.analysis.ranking import finding_of, total_saving_s
+from torchtidy.analysis.ranking import finding_of
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.settings import Settings
 from torchtidy.analysis.summary import Summary
 from torchtidy.errors import one_line
 from torchtidy.estimate import timeline
+from torchtidy.estimate.total import total_saving_s
 from torchtidy.estimate.unreplayed import unreplayed
 
 T = TypeVar("T")
@@ -52,7 +53,13 @@ def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -
         step_view=view,
         manuals={cause.pattern.slug: cause.pattern.manual() for cause in estimates},
     )
-    warnings = (*run.trace.warnings, *run.warnings, *_distortion(run), *checked.warnings)
+    warnings = (
+        *run.trace.warnings,
+        *run.warnings,
+        *_distortion(run),
+        *_missing_lines(run, summary),
+        *checked.warnings,
+    )
     summary.warnings = list(dict.fromkeys(warnings))
     return Outcome(summary, [cause.work.rows.tolist() for cause, _ in ranked])
 
@@ -82,12 +89,19 @@ def _or_warning(what: str, analysis: Callable[[Run], T], checked: Checked) -> T 
 
 
 def _distortion(run: Run) -> list[str]:
-    if run.profiled_step_s <= _DISTORTED * run.step_time_s or not run.step_time_s:
+    slowdown = run.profiled_step_s / run.step_time_s if run.step_time_s else 1.0
+    if slowdown <= _DISTORTED:
         return []
     return [
-        f"The profile is distorted: a profiled step took {run.profiled_step_s / run.step_time_s:.1f}x as long as "
-        "a plain one. The step time and measured savings do not depend on it; bounds are corrected for it."
+        f"The profile is distorted: profiling made a step {slowdown:.1f}x as long. "
+        "The step time and measured savings do not depend on it, and the rest is corrected for it."
     ]
+
+
+def _missing_lines(run: Run, summary: Summary) -> list[str]:
+    if run.graph is not None or run.trace.has_stacks or not summary.findings:
+        return []
+    return ["The trace has no Python stacks, so findings have no line. Record with with_stack=True."]
 
 
 def _device_name(run: Run) -> str:

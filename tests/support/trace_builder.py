@@ -135,11 +135,13 @@ class TraceBuilder:
         start = self.now
         call = self.call("MemcpyWithStream" if blocking and self._api == "hip" else "MemcpyAsync")
         self._enqueue("gpu_memcpy", f"Memcpy {route}", us, stream, args={"bytes": nbytes})
-        if blocking:
+        if not blocking:
+            return
+        if self._api == "hip" or "Pageable" in route:
             self.now = self._free_at[0, stream]
             call["dur"] = round(self.now - start, 3)
-            if self._api == "cuda":
-                self.call("StreamSynchronize")
+        if self._api == "cuda":
+            self.call("StreamSynchronize", self._free_at[0, stream] - self.now + LAUNCH_US)
 
     def synchronize(self, call="DeviceSynchronize"):
         self.call(call, max([self.now, *self._free_at.values()]) - self.now + LAUNCH_US)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ _ABOUT_KERNELS = frozenset(
 # A match whose fix wins back less than this share of the idle time beneath it is not the cause of that time.
 _EXPLAINING_SHARE = 0.25
 _SITE_SAMPLES = 9
+_MOST_OPS_TRIED = 50
+_PARALLEL_WRAPPER = re.compile(r"torch[/\\]nn[/\\]parallel[/\\]")
 # What a kernel costs however fast its arithmetic is.
 _KERNEL_FLOOR_NS = 5_000
 
@@ -105,6 +109,15 @@ def typical_site(run: Run, rows: Column, weights: Column | None = None) -> Site:
         if votes[frame] >= enough
     ]
     return max(candidates, key=lambda site: sum(frame in votes for frame in site.frames))
+
+
+def site_of_wrapper_call(run: Run, forward_row: int) -> Site:
+    """The line that calls a DDP or DataParallel model, given the annotation of one of its forward passes."""
+    ops = (event for event in run.trace.event(forward_row).descendants() if event.kind == "op")
+    sites = map(run.site_of, islice(ops, _MOST_OPS_TRIED))
+    site = next((site for site in sites if site.frames), Site(exact=False))
+    inside = [depth for depth, frame in enumerate(site.frames) if _PARALLEL_WRAPPER.search(frame.file)]
+    return Site(site.frames[inside[-1] + 1 :], exact=site.exact) if inside else site
 
 
 def site_of_kernels(run: Run, kernels: Mask) -> Site:

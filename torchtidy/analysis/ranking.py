@@ -1,4 +1,4 @@
-"""From estimated causes to findings, and their one total."""
+"""From estimated causes to findings."""
 
 import re
 from collections.abc import Iterable
@@ -48,24 +48,6 @@ def finding_of(cause: Cause, estimate: Estimate, view: StepView | None) -> Findi
         finding.user_file, finding.user_line = user.file, user.line
     keep_within_step(finding, run.step_time_s)
     return finding
-
-
-def total_saving_s(ranked: Iterable[tuple[Cause, Finding]], run: Run) -> float:
-    """Largest first, each finding saves its share of whatever the earlier ones left of its work."""
-    step_s = run.step_time_s
-    remaining = np.ones(len(run.trace.host))
-    total = 0.0
-    for cause, finding in ranked:
-        work = cause.work
-        if cause.lead.net:
-            left = 1.0
-        elif len(work.rows):
-            left = float(np.average(remaining[work.all_rows], weights=work.weights))
-            remaining[work.all_rows] *= 1 - min(1.0, finding.saving_s / max(work.cost_s, 1e-12))
-        else:
-            left = 1 - total / step_s
-        total = min(total + finding.saving_s * left, LARGEST_SHARE * step_s)
-    return total
 
 
 def keep_within_step(finding: Finding, step_s: float) -> None:

@@ -6,6 +6,7 @@ the others have beyond that is waiting. That needs no common clock.
 
 from __future__ import annotations
 
+import sys
 from abc import abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -44,10 +45,46 @@ class Waits(NamedTuple):
         return np.bincount(self.step, np.nan_to_num(seconds), self.step_count).astype(np.float64)
 
 
+class _Series(NamedTuple):
+    """One rank's collectives of one kind in one step."""
+
+    end: Column
+    duration: Column
+    exposed: Column
+    lead_up: list[str]
+
+
+_Key = tuple[int, tuple[str, str]]  # the step and the kind
+_Group = dict[int, _Series]  # by the rank's position in the job
+
+
+class Recording:
+    """A rank's details from all its files, in a compact form with names shared between ranks."""
+
+    def __init__(self, details: Sequence[RankDetail]) -> None:
+        first = details[0]
+        ends = first.collectives.end_ns
+        self.until_first_collective_s = (ends[0] - first.start_ns) / 1e9 if ends else np.nan
+        self.activities_s = _mean_times([detail.activities_s for detail in details])
+        self.functions_s = _mean_times([detail.functions_s for detail in details])
+        self.series: dict[_Key, _Series] = {}
+        for collectives in (detail.collectives for detail in details):
+            columns = np.array(
+                [collectives.end_ns, collectives.duration_ns, collectives.exposed_ns], np.int64
+            )
+            positions = defaultdict(list)
+            for position, key in enumerate(zip(collectives.step, collectives.kind, strict=True)):
+                positions[key].append(position)
+            for (step, kind), chosen in positions.items():
+                end, duration, exposed = columns[:, chosen]
+                lead_up = [sys.intern(collectives.lead_up[position]) for position in chosen]
+                self.series[step, collectives.kinds[kind]] = _Series(end, duration, exposed, lead_up)
+
+
 @dataclass(eq=False)
 class Job:
     rows: list[RankRow]  # by rank
-    recordings: list[list[RankDetail]]  # for each row, one per file, earliest first
+    recordings: list[Recording]  # one for each row
 
     @cached_property
     def step_time_s(self) -> float:
@@ -78,65 +115,55 @@ class JobPattern(Pattern):
         """Yield what the comparison shows, or raise `Skip`."""
 
 
-class _Series(NamedTuple):
-    """One rank's collectives of one kind in one step."""
-
-    rank: int
-    end: Column
-    duration: Column
-    exposed: Column
-    lead_up: list[str]
-
-
-def _waits(recordings: Sequence[Sequence[RankDetail]]) -> Waits:
+def _waits(recordings: Sequence[Recording]) -> Waits:
     paired = _pair_up(recordings)
     offsets = _clock_offsets(group for _, group in paired)
     blocks = [np.empty((len(recordings), 0))]
     steps: list[int] = []
     lead_ups: list[str] = []
     for step, group in paired:
-        first = group[0]
-        duration = np.array([series.duration for series in group])
-        end = np.array([each.end - first.end - offsets[each.rank, first.rank] for each in group])
+        ranks, series = list(group), list(group.values())
+        duration = np.array([each.duration for each in series])
+        end = np.array([group[rank].end - series[0].end - offsets[rank, ranks[0]] for rank in ranks])
         tolerance = np.maximum(_END_TOLERANCE_SHARE * duration.max(axis=0), _END_TOLERANCE_NS)
-        together = np.ptp(end, axis=0) <= tolerance
+        same = np.flatnonzero(np.ptp(end, axis=0) <= tolerance)
         # Waiting while other work runs costs nothing.
-        wait = np.minimum(duration - duration.min(axis=0), [series.exposed for series in group])
-        block = np.full((len(recordings), int(together.sum())), np.nan)
-        block[[series.rank for series in group]] = wait[:, together] / 1e9
+        wait = np.minimum(duration - duration.min(axis=0), [each.exposed for each in series])
+        block = np.full((len(recordings), len(same)), np.nan)
+        block[ranks] = wait[:, same] / 1e9
         blocks.append(block)
-        steps += [step] * block.shape[1]
+        steps += [step] * len(same)
         last = duration.argmin(axis=0)
-        lead_ups += [group[last[index]].lead_up[index] for index in np.flatnonzero(together)]
+        lead_ups += [series[last[index]].lead_up[index] for index in same]
     return Waits(np.hstack(blocks), np.unique(np.array(steps, np.int64), return_inverse=True)[1], lead_ups)
 
 
-def _pair_up(recordings: Sequence[Sequence[RankDetail]]) -> list[tuple[int, list[_Series]]]:
+def _pair_up(recordings: Sequence[Recording]) -> list[tuple[int, _Group]]:
     """For each step and kind of collective, the ranks that ran it the usual number of times."""
-    groups: defaultdict[tuple[int, tuple[str, str]], list[_Series]] = defaultdict(list)
-    for rank, details in enumerate(recordings):
-        for collectives in (detail.collectives for detail in details):
-            columns = np.array(
-                [collectives.end_ns, collectives.duration_ns, collectives.exposed_ns], np.int64
-            )
-            positions = defaultdict(list)
-            for position, key in enumerate(zip(collectives.step, collectives.kind, strict=True)):
-                positions[key].append(position)
-            for (step, kind), chosen in positions.items():
-                end, duration, exposed = columns[:, chosen]
-                lead_up = [collectives.lead_up[position] for position in chosen]
-                groups[step, collectives.kinds[kind]].append(_Series(rank, end, duration, exposed, lead_up))
+    groups: defaultdict[_Key, _Group] = defaultdict(dict)
+    for rank, recording in enumerate(recordings):
+        for key, series in recording.series.items():
+            groups[key][rank] = series
     paired = []
     for (step, _), group in sorted(groups.items()):
-        usual, ranks = Counter(len(series.end) for series in group).most_common(1)[0]
+        usual, ranks = Counter(len(series.end) for series in group.values()).most_common(1)[0]
         if ranks > 1:
-            paired.append((step, [series for series in group if len(series.end) == usual]))
+            paired.append(
+                (step, {rank: series for rank, series in group.items() if len(series.end) == usual})
+            )
     return paired
 
 
-def _clock_offsets(groups: Iterable[list[_Series]]) -> dict[tuple[int, int], float]:
+def _clock_offsets(groups: Iterable[_Group]) -> dict[tuple[int, int], float]:
+    """Of each rank from the first rank of its group."""
     differences = defaultdict(list)
     for group in groups:
-        for series in group:
-            differences[series.rank, group[0].rank].append(series.end - group[0].end)
+        first = next(iter(group))
+        for rank, series in group.items():
+            differences[rank, first].append(series.end - group[first].end)
     return {pair: float(np.median(np.concatenate(values))) for pair, values in differences.items()}
+
+
+def _mean_times(times_s: Sequence[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(sys.intern(name) for times in times_s for name in times)
+    return {name: sum(times.get(name, 0.0) for times in times_s) / len(times_s) for name in names}

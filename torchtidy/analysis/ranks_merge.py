@@ -15,7 +15,7 @@ from torchtidy.analysis.discovery import patterns
 from torchtidy.analysis.finding import Finding, Skipped
 from torchtidy.analysis.pattern import Skip
 from torchtidy.analysis.ranking import LARGEST_SHARE, keep_within_step
-from torchtidy.analysis.ranks_job import Job, JobPattern
+from torchtidy.analysis.ranks_job import Job, JobPattern, Recording
 from torchtidy.analysis.ranks_roster import RankFile, listed
 from torchtidy.analysis.settings import Settings
 from torchtidy.analysis.summary import RankRow, Summary
@@ -108,7 +108,7 @@ class _Merge:
             )
             self._manuals.update(summary.manuals)
             self._largest_total_s = max(self._largest_total_s, summary.total_saving_s)
-        self._job.recordings.append([row.detail for row in rows if row.detail is not None])
+        self._job.recordings.append(Recording([row.detail for row in rows if row.detail is not None]))
         self._job.rows.append(
             replace(
                 rows[-1],

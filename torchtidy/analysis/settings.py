@@ -30,7 +30,7 @@ class Settings:
     def load(
         cls, select: Slugs | None = None, ignore: Slugs | None = None, threshold: float | str | None = None
     ) -> Settings:
-        """Arguments over the nearest `pyproject.toml`. Ignores add up, unless an argument selects the slug."""
+        """Arguments over the nearest `pyproject.toml`. Ignores add up, unless an argument selects one."""
         stored = _stored_settings()
         selected = None if select is None else _slugs("select", select)
         ignored = frozenset() if ignore is None else _slugs("ignore", ignore)

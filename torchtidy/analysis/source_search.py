@@ -7,7 +7,7 @@ from torchtidy.source import Frame, Site, is_library, source_lines
 
 
 def calls_in_user_files(sites: Iterable[Site], wanted: Callable[[str, ast.Call], bool]) -> list[Frame]:
-    """The calls that `wanted(name, call)` accepts, in those of the user's files that the sites pass through."""
+    """The calls that `wanted(name, call)` accepts, in the user's files that the sites pass through."""
     files = dict.fromkeys(frame.file for site in sites for frame in site.frames)
     return [frame for file in files if not is_library(file) for frame in _calls_in(file, wanted)]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import linecache
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
@@ -25,7 +26,7 @@ class Listener(Protocol):
     def on_module(self, module: torch.nn.Module, *, outermost: bool) -> str:
         """Returns the module's path."""
 
-    def on_backward_end(self) -> None: ...
+    def on_idle_line(self) -> None: ...
 
     def on_fault(self, error: Exception) -> None: ...
 
@@ -58,6 +59,8 @@ class LineFollower:
     def __init__(self, listener: Listener, watched: Mapping[CodeType, Callable[[FrameType], None]]) -> None:
         self.listener = listener
         self.is_active = False
+        self.is_paused = False
+        self.idle_sites: set[int] = set()  # the ids of those that are known to run no op
         self.current: _Call | None = None
         self._watched = watched
         self._hook = TraceHook(self._on_call)
@@ -85,6 +88,15 @@ class LineFollower:
         release_running(sys._getframe(), lambda tracer: isinstance(getattr(tracer, "__self__", 0), _Call))
         return followed
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Calls that begin meanwhile are not followed."""
+        self.is_paused = True
+        try:
+            yield
+        finally:
+            self.is_paused = False
+
     def operands_at(self, frame: FrameType, line: int) -> Operands | None:
         code = frame.f_code
         if (id(code), line) not in self._arithmetic:
@@ -103,7 +115,7 @@ class LineFollower:
 
     @compat.hide_from_dynamo
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Tracer | None:
-        if self._in_setup or not self.is_active:
+        if self._in_setup or self.is_paused or not self.is_active:
             return None
         try:
             role, phase, code = self._role(frame)
@@ -168,19 +180,22 @@ class _Call:
         try:
             if event == "line" and self.is_followed:
                 self.line = frame.f_lineno or self.line
-                self.operands = follower.operands_at(frame, self.line)
+                is_idle = id(self.scope.site(self.line)) in follower.idle_sites
+                self.operands = None if is_idle else follower.operands_at(frame, self.line)
                 self.announce()
             elif event == "return":
                 caller = follower.current = self.caller
                 if caller is not None and caller.is_followed:
                     caller.announce()
-                    if self.scope.phase == "backward" != caller.scope.phase:
-                        follower.listener.on_backward_end()
         except Exception as error:
             follower.listener.on_fault(error)
 
     def announce(self) -> None:
-        self.follower.listener.on_line(self.scope.site(self.line), self.scope.phase, self.operands)
+        site = self.scope.site(self.line)
+        if id(site) in self.follower.idle_sites:
+            self.follower.listener.on_idle_line()
+        else:
+            self.follower.listener.on_line(site, self.scope.phase, self.operands)
 
 
 def _calls_closure(scope: Scope, line: int) -> bool:

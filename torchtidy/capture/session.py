@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -19,12 +20,14 @@ from torchtidy.capture.foreign import is_collecting
 from torchtidy.capture.heap import instances_of
 from torchtidy.capture.kineto import KinetoSession
 from torchtidy.capture.loops import Block
+from torchtidy.capture.observer import CannotObserve
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.probes import Probes
 from torchtidy.capture.quiet import filtered_stderr
-from torchtidy.capture.recorder import TOO_LONG, ObserverInUse, Recorder
+from torchtidy.capture.rank import current_rank
+from torchtidy.capture.recorder import TOO_LONG, Recorder
 from torchtidy.capture.steps import Signal, StepDetector
-from torchtidy.capture.take import Take
+from torchtidy.errors import TorchtidyError, one_line
 
 
 class Action(Enum):
@@ -45,15 +48,32 @@ _OTHER_PROFILER = (
     "Another profiler (torch.profiler or torch.autograd.profiler) was active. Only one can run at a time, so "
     "torchtidy stood back: remove it, or pass it to torchtidy.analyze()."
 )
-_OTHER_OBSERVER = "Another ExecutionTraceObserver was registered, so no dataflow was recorded."
 
 _running: list["Session"] = []
+
+
+@dataclass(eq=False)
+class Take:
+    """One stretch of the run under the profiler."""
+
+    kineto: KinetoSession
+    recorder: Recorder | None
+    is_entry: bool  # it began with the block, so it holds the warm-up
+    is_superseded: bool = False  # its steps were marked by a weaker signal than the last
+    steps: int = 0  # whole ones
+    cut_off: str | None = None  # why
+
+
+def check_skip(skip: int) -> int:
+    if isinstance(skip, bool) or not isinstance(skip, int) or skip < 0:
+        raise TorchtidyError(f"skip must be a number of steps, 0 or more, not {skip!r}")
+    return skip
 
 
 class Session:
     """Nothing here raises into the user's loop: a fault ends the capture and becomes a warning."""
 
-    def __init__(self, *, skip: int, block: Block | None, on_step: Callable[[], None] | None = None) -> None:
+    def __init__(self, *, skip: int, block: Block | None = None, on_step: Callable[[], None] | None = None) -> None:
         self.takes: list[Take] = []
         self.timed: list[tuple[Moment, Moment]] = []
         self.warnings: list[str] = []
@@ -63,6 +83,7 @@ class Session:
         self.steps = 0  # that have ended, by the present signal
         self.skip = skip
         self.threads = torch.get_num_threads()
+        self.rank = current_rank()
         self.entered = self.left = Moment()
         self._began: Moment | None = None  # of this step, unless something has spoilt its time
         self._on_step = on_step
@@ -74,8 +95,13 @@ class Session:
         self._may_profile = self._may_record = True
         self._is_starting_profiler = False
 
-    def open(self) -> None:
+    @property
+    def has_enough(self) -> bool:
+        return self.steps - self.skip >= len(SCHEDULE)
+
+    def open(self, *, detect_steps: bool = True) -> None:
         self._is_open = True
+        self.detector.signal = Signal.NONE if detect_steps else Signal.EXPLICIT
         try:
             _running.append(self)
             self.folder = tempfile.mkdtemp(prefix="torchtidy-")
@@ -113,6 +139,10 @@ class Session:
                 self._detach()
             except Exception as error:
                 self._warn_of(error)
+
+    def discard_takes(self) -> None:
+        self.takes.clear()
+        _remove_folder(self.folder, os.getpid())
 
     def abandon_in_child(self) -> None:
         """A loader's worker inherits our hooks when it is forked, and must run as if it had not."""
@@ -161,7 +191,7 @@ class Session:
 
     def _begin_step(self) -> None:
         position = self.steps - self.skip
-        if position >= len(SCHEDULE):
+        if self.has_enough:
             self._detach()
             if self.detector.signal >= Signal.OPTIMIZER and self._on_step is None:
                 self.detector.stop()
@@ -202,9 +232,10 @@ class Session:
         )
         try:
             take.recorder.prepare(tensors)
-        except ObserverInUse:
+        except CannotObserve as refusal:
+            take.recorder.stop()
             take.recorder, self._may_record = None, False
-            self._warn(_OTHER_OBSERVER)
+            self._warn(str(refusal))
 
     def _end_take(self) -> None:
         take, self._take = self._take, None
@@ -215,7 +246,7 @@ class Session:
             stopping.callback(self.detector.end_open_ranges)
             if take.recorder is not None:
                 stopping.callback(take.recorder.stop)
-        self.threads = torch.get_num_threads()
+        self.threads, self.rank = torch.get_num_threads(), current_rank() or self.rank
         if take.steps and not take.is_entry:
             self.takes = [kept for kept in self.takes if not (kept.is_superseded or kept.is_entry)]
         if take.steps or take.is_entry or take.cut_off:
@@ -274,7 +305,7 @@ class Session:
             self._detach()
 
     def _warn_of(self, error: Exception) -> None:
-        self._warn(f"The capture stopped early, and the run went on: {type(error).__name__}: {error}")
+        self._warn(f"The capture stopped early, and the run went on: {one_line(error)}")
 
     def _warn(self, warning: str) -> None:
         if warning not in self.warnings:

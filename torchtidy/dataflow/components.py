@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
-from torchtidy.dataflow.graph import Op
+T = TypeVar("T", bound=Hashable)
 
 
-def components(ops: Sequence[Op], links: Callable[[Op], Iterable[Hashable]]) -> list[list[Op]]:
+def components(ops: Sequence[T], links: Callable[[T], Iterable[Hashable]]) -> list[list[T]]:
     """Ops that share a link, directly or through others, in the order given."""
     by_link = defaultdict(list)
     for op in ops:
         for link in links(op):
             by_link[link].append(op)
-    first_of: dict[Op, Op] = {}
+    first_of: dict[T, T] = {}
     groups = defaultdict(list)
     for op in ops:
         pending = [] if op in first_of else [op]

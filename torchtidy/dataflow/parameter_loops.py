@@ -128,7 +128,7 @@ def _purpose(names: set[str], read: set[int], written: set[int], grads: set[int]
         return "clip-value" if names <= _CLAMPS and read & grads else "other"
     if len(read) == 2 and names <= _LINEAR:
         if read & grads:
-            return "other" if written & grads or ("mul" in names and not names & {"add", "sub"}) else "descent"
+            return "descent" if names & {"add", "sub"} and not written & grads else "other"
         return "copy" if names == {"copy"} else "average"
     return "other"
 

@@ -9,15 +9,16 @@ from heapq import merge
 from typing import Any
 
 from torchtidy.dataflow.graph import Graph, Op, UnknownNumber, Value
+from torchtidy.dataflow.recording_backward import EVALUATE, AutogradNode, backward_passes
 from torchtidy.dataflow.recording_file import Node, Tensor, read_nodes
 from torchtidy.dataflow.recording_indices import Indices
-from torchtidy.dataflow.recording_notes import ARITHMETIC, Known, Line, Note, Operands
+from torchtidy.dataflow.recording_notes import ARITHMETIC, Backward, Known, Line, Note, Operands
 from torchtidy.dataflow.recording_numbers import NUMBER_DTYPES, restore_numbers
 from torchtidy.dataflow.recording_values import Values
 from torchtidy.dataflow.schema import parse_schema
 from torchtidy.source import Site
+from torchtidy.trace.trace import Trace
 
-_BACKWARD = "autograd::engine::evaluate_function: "
 _BOOKKEEPING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper Prologue")
 _READS_A_NUMBER = frozenset({"item", "_local_scalar_dense"})
 # An op that hands its argument back did nothing. These stay, as the only sign of `from_numpy` or `tolist`.
@@ -31,20 +32,21 @@ class Recording:
     calls: list[tuple[str, Op | None]]
 
 
-def read_recording(text: bytes, notes: Sequence[Note]) -> Recording:
+def read_recording(text: bytes, notes: Sequence[Note], trace: Trace) -> Recording:
     calls, marks = read_nodes(text)
-    builder = _Builder()
+    builder = _Builder(backward_passes(trace))
     own_thread = marks[0].thread if marks else None
     for node in merge(calls, marks, key=lambda node: node.id):
         if node.is_annotation:
             builder.add_mark(node, notes)
-        elif node.thread == own_thread or node.name.startswith(_BACKWARD.encode()):
+        elif node.thread == own_thread:
             builder.add_call(node)
     return builder.finish()
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, passes: dict[int, list[AutogradNode]]) -> None:
+        self._passes = passes
         self._values = Values()
         self._indices = Indices()
         self._line = Line(Site(), "forward", True, None, 0)
@@ -64,15 +66,17 @@ class _Builder:
             self._settle_autograd(note.sequence)
             self._line = note
             self._indices.start_line()
+        elif isinstance(note, Backward):
+            self._values.lose_track()
+            for autograd_node in self._passes.get(note.number, ()):
+                self._add_backward(autograd_node)
         elif isinstance(note, Known) and carried and isinstance(carried[0], Tensor):
-            self._values.know(carried[0], note)
+            self._add_known(carried[0], note)
 
     def add_call(self, node: Node) -> None:
         name = node.name.decode(errors="replace")
         op: Op | None = None
-        if name.startswith(_BACKWARD):
-            op = self._backward(node, name.removeprefix(_BACKWARD))
-        elif not name.startswith(_BOOKKEEPING):
+        if not name.startswith(_BOOKKEEPING):
             sequence = node.sequence
             if sequence >= 0:
                 self._settle_autograd(sequence)
@@ -165,6 +169,7 @@ class _Builder:
         read = [value for op in inner for value in op.inputs if value not in own]
         returned = [tensor for tensor in _tensors_in(node.outputs) if self._values.find(tensor) is None]
         made += [self._values.outside(tensor, fresh=True) for tensor in returned]
+        self._values.lose_track()  # compiled kernels allocate without calling an op
         arguments = {"inputs": list(dict.fromkeys([*inputs.values(), *read]))}
         return Op(
             name.removeprefix("aten::"),
@@ -174,22 +179,27 @@ class _Builder:
             random=any(op.random for op in inner),
         )
 
-    def _backward(self, node: Node, name: str) -> Op:
-        inner = self._inner_ops(node)
-        made = [value for op in inner for value in op.outputs]
-        own = set(made)
-        writes = dict.fromkeys(value for op in inner for value in op.writes if value not in own)
-        op = Op(
-            name, {}, tuple(made), writes=tuple(writes), opaque=True, grad_enabled=False, phase="backward"
-        )
+    def _add_backward(self, node: AutogradNode) -> None:
+        op = Op(node.call.removeprefix(EVALUATE), {}, (), opaque=True, grad_enabled=False, phase="backward")
         op.site = self._line.site
-        sequence = max((child.sequence for child in node.children if child.name == name.encode()), default=-1)
-        position = bisect_right(self._first_sequences, sequence)
-        if sequence >= 0 and position:
+        position = bisect_right(self._first_sequences, node.sequence)
+        if node.sequence >= 0 and position:
             forward = self._differentiated[position - 1]
             forward.backward.append(op)
             op.site = forward.site
-        return op
+        self._calls.append((node.call, op))
+        self._ops.append(op)
+
+    def _add_known(self, tensor: Tensor, known: Known) -> None:
+        is_new = self._values.find(tensor) is None
+        value = self._values.know(tensor, known)
+        last = self._ops[-1] if self._ops else None
+        # Which node made which gradient is not recorded, so the last one stands for them all.
+        if known.gradient_of is not None and last is not None and last.opaque and last.phase == "backward":
+            if is_new:
+                last.outputs += (value,)
+            else:
+                last.writes += (value,)
 
     def _inner_ops(self, node: Node) -> list[Op]:
         ops: list[Op] = []

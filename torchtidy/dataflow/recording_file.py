@@ -21,7 +21,8 @@ _LONGEST_LIST = 4096  # the observer cuts lists off after this
 _NODE = re.compile(
     rb'"id": (\d+), "name": "([^\n]*)", "ctrl_deps": (\d+),\s+"inputs": ([^\n]*)\s+"outputs": ([^\n]*)\s+'
     rb'"attrs": [^\n]*?"seq_id", "type": "int64", "value": (-?\d+)\},'
-    rb'\{"name": "scope", "type": "uint64", "value": (\d+)\},\{"name": "tid", "type": "uint64", "value": (\d+)'
+    rb'\{"name": "scope", "type": "uint64", "value": (\d+)\},'
+    rb'\{"name": "tid", "type": "uint64", "value": (\d+)'
 )
 _SCHEMA = re.compile(rb'"op_schema", "type": "string", "value": ("[^"\\]*(?:\\.[^"\\]*)*")')
 _DTYPE = re.compile(r"Tensor\(((?:[^()]|\([^()]*\))*)\)")
@@ -119,6 +120,10 @@ def read_nodes(text: bytes) -> tuple[list[Node], list[Node]]:
         (around[-1].children if around else outermost).append(node)
         around.append(node)
     return sorted(outermost, key=lambda node: node.id), sorted(marks, key=lambda node: node.id)
+
+
+def has_only_marks(text: bytes) -> bool:
+    return text.count(b'", "ctrl_deps"') == text.count(f'"{MARK}", "ctrl_deps"'.encode())
 
 
 @lru_cache(maxsize=4096)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 from torchtidy.dataflow.graph import Phase
 from torchtidy.source import Site
 
+BACKWARD_RANGE = "torchtidy backward #"
+
 Number = int | float | bool
 # For one run of one line: the number that each of its ops takes, or None, by kind of op and in order.
 Operands = dict[str, list[Number | None]]
@@ -40,4 +42,10 @@ class Known(NamedTuple):
     name: str = ""
 
 
-Note = Line | Known
+class Backward(NamedTuple):
+    """A backward pass begins. In the profiler's trace it is the range named `BACKWARD_RANGE` and its number."""
+
+    number: int
+
+
+Note = Line | Known | Backward

@@ -17,6 +17,8 @@ class Values:
         self._by_impl: dict[int, tuple[Tensor, Value]] = {}
         self._by_layout: dict[tuple[object, ...], Value] = {}
         self._storages: dict[int, int] = {}  # what each address holds now
+        self._watched: set[int] = set()  # storages that cannot have been freed and allocated again unseen
+        self._lasting: dict[tuple[object, ...], Value] = {}
         self._fresh = count(1)
 
     def find(self, tensor: Tensor) -> Value | None:
@@ -35,13 +37,22 @@ class Values:
         if twin is not None:
             return self.bind(tensor, replace(twin, requires_grad=False, producer=None, users=[]))
         shared = None if fresh or not _has_memory(tensor) else self._storages.get(tensor.memory)
-        return self.bind(tensor, _value(tensor, shared or next(self._fresh)))
+        storage = shared if shared is not None and shared in self._watched else next(self._fresh)
+        return self.bind(tensor, _value(tensor, storage))
 
-    def know(self, tensor: Tensor, known: Known) -> None:
+    def know(self, tensor: Tensor, known: Known) -> Value:
         value = self.find(tensor) or self.outside(tensor)
         for field, fact in zip(known._fields, known, strict=True):
             if fact != Known._field_defaults[field]:
                 setattr(value, field, fact)
+        if value.is_parameter or value.is_buffer:
+            self._lasting[tensor[1:]] = value
+        return value
+
+    def lose_track(self) -> None:
+        """Unseen ops have run, so a tensor that appears at a known address need not be an alias."""
+        self._by_layout = dict(self._lasting)
+        self._watched = {value.storage for value in self._lasting.values()}
 
     def results(
         self, tensors: list[Tensor], inputs: dict[Tensor, Value], *, name: str, may_alias: bool
@@ -74,6 +85,7 @@ class Values:
         if _has_memory(tensor):
             self._by_layout[tensor[1:]] = value
             self._storages[tensor.memory] = value.storage
+            self._watched.add(value.storage)
         return value
 
     def _is_current(self, tensor: Tensor, value: Value) -> bool:

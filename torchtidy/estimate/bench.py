@@ -49,8 +49,8 @@ def bench(
 ) -> Benchmarks:
     """Check and time the named passes, or all of them.
 
-    `compile` adds Inductor, with and without the pass. `shapes` runs a finding's own ops instead of the pass's
-    cases: it is a saved `report.json`, or the text after `--shapes` in the finding's command.
+    `compile` adds Inductor, with and without the pass. `shapes` runs a finding's own ops instead of the
+    pass's cases: it is a saved `report.json`, or the text after `--shapes` in the finding's command.
     """
     where = _usable(device)
     chosen = select_passes(passes or None)

@@ -55,18 +55,22 @@ class CriticalPath:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._timeline = timeline = run.timeline
-        trace, waits = run.trace, timeline.waits
-        first, last = int(timeline.period.start[0]), int(timeline.period.end[-1])
-        host_end = (
-            trace.steps[timeline.period.steps[-1]].end if trace.steps else trace.host.end.max(initial=first)
-        )
+        trace, waits, period = run.trace, timeline.waits, timeline.period
+        host_start, host_end = int(period.on_host.start[0]), int(period.on_host.end[-1])
+        first, last = int(period.on_device.start[0]), int(period.on_device.end[-1])
+        if not period.steps:
+            host_end = int(trace.host.end.max(initial=first))
 
-        self._waiting = (
-            Intervals.union(waits.start, waits.end) | Intervals.union([host_end], [last])
-        ) & timeline.steady
-        self._working = timeline.steady - self._waiting
-        self._starved = timeline.starved & timeline.steady
-        self._inside = (waits.end >= first) & (waits.start < host_end)
+        waiting = Intervals.union(waits.start, waits.end)
+        host_time = period.on_host.time - period.startup
+        # The host's chain is measured against the device's, which begins and ends later.
+        self._head_start = first - host_start
+        self._waiting = (waiting & host_time) | Intervals.union([host_end], [last])
+        self._working = host_time - self._waiting
+        self._length = period.on_device.time.total
+        self._device_time = period.on_device.time - period.startup
+        self._starved = timeline.starved & self._device_time
+        self._inside = (waits.end >= host_start) & (waits.start < host_end)
         self._end = np.array([last])
 
         device = trace.device
@@ -82,7 +86,7 @@ class CriticalPath:
         """Per step."""
         overhead = self._profiler_overhead
         gain = self._gain(change, overhead) - self._baseline
-        period = self._timeline.window.total - self._baseline
+        period = self._length - self._baseline
         return max(gain, 0.0) / period * self._run.step_time_s if period > 0 else 0.0
 
     @cached_property
@@ -95,9 +99,10 @@ class CriticalPath:
         run = self._run
         if run.step_time_s >= run.profiled_step_s:
             return 0.0
-        target = self._timeline.window.total * (1 - run.step_time_s / run.profiled_step_s)
+        least, most = self._gain(Change(), 0.0), self._gain(Change(), 1.0)
+        added = (self._length - least) * (1 - run.step_time_s / run.profiled_step_s)
         # A step that the device holds up hides the overhead, and noise must not be taken for it.
-        target = min(target, 0.95 * self._gain(Change(), 1.0))
+        target = least + min(added, 0.95 * (most - least))
         low, high = 0.0, 1.0
         for _ in range(_BISECTIONS):
             middle = (low + high) / 2
@@ -123,6 +128,8 @@ class CriticalPath:
         crossing = np.full(len(fences), np.inf)
         np.minimum.at(crossing, stretch, to_launch + device_at_fence[stretch] - device_at_start)
         host, device = host_at_fence - opened_host, device_at_fence - opened_device
+        host[0] -= self._head_start
+        crossing[0] -= self._head_start
         gains = np.minimum(np.minimum(host, device), crossing)
         if not self._timeline.period.steps:
             return float(gains.sum())
@@ -149,7 +156,7 @@ class CriticalPath:
         if shares is None or not shares.any():
             return gains
         device, chosen = self._run.trace.device, shares > 0
-        alone = (Intervals.of(device, chosen) - Intervals.of(device, ~chosen)) & self._timeline.steady
+        alone = (Intervals.of(device, chosen) - Intervals.of(device, ~chosen)) & self._device_time
         # Where chosen events overlap, the time belongs to the one that began first.
         end = np.maximum.accumulate(device.end[chosen])
         start = np.maximum(device.start[chosen], np.append(0, end[:-1]))

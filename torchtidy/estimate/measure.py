@@ -72,16 +72,16 @@ def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
         device=recipe.device,
         basis=f"the matched ops were replayed at the recorded shapes, {what}, before and after {name}",
     )
-    replay.timing = _timed(trial, budget_s)
+    replay.timing = timed(trial, budget_s)
     return replay
 
 
 def replay_trial(run: Run, match: Match, budget_s: float) -> Timing:
     build: Callable[[Run, Match], Trial] = import_module(f"torchtidy.estimate.trials.{match.trial}").build
-    return _timed(build(run, match), budget_s)
+    return timed(build(run, match), budget_s)
 
 
-def _timed(trial: Trial, budget_s: float) -> Timing:
+def timed(trial: Trial, budget_s: float) -> Timing:
     comparison = compare([trial.before, trial.after], timer_for(trial.device), budget_s)
     return Timing(
         device=trial.device,

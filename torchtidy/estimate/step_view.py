@@ -17,8 +17,8 @@ _SLICES = 400
 def step_view(run: Run) -> StepView | None:
     timeline = run.timeline
     period = timeline.period
-    typical = int(np.argmin(np.abs(period.end - period.start - period.step_ns)))
-    start, end = int(period.start[typical]), int(period.end[typical])
+    typical = int(np.argmin(np.abs(period.bounds.end - period.bounds.start - period.step_ns)))
+    start, end = int(period.bounds.start[typical]), int(period.bounds.end[typical])
     steady = timeline.steady & Intervals.union([start], [end])
     if not len(steady):
         return None

@@ -11,7 +11,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, String
 
 from torchtidy.report import catalog, wording
 
-_CLASSES = {
+_CLASSES: dict[Any, str] = {
     Comment: "c",
     Keyword: "k",
     Operator.Word: "k",

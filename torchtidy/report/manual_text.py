@@ -16,7 +16,7 @@ def index(style: Style) -> str:
         for slug, pattern in patterns().items()
     ]
     pass_rows = [
-        (style.paint(name, "bold"), wording.clipped(catalog.first_line(fix_pass.manual()), style.width - 25))
+        (style.paint(name, "bold"), catalog.first_line(fix_pass.manual()))
         for name, fix_pass in passes().items()
     ]
     return "\n".join(

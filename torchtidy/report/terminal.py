@@ -107,7 +107,7 @@ def _opening(summary: Summary, style: Style) -> list[str]:
     about = " · ".join(filter(None, [wording.file_name(summary.source), *wording.subtitle(summary)]))
     lines = style.wrap(f"torchtidy: {about}", "dim", most=2)
     if breakdown := summary.breakdown:
-        lines += style.wrap(wording.verdict(breakdown))
+        lines += style.wrap(wording.verdict(breakdown), most=4)
         shares = (f"{name} {wording.percent(share)}" for name, _, share in wording.parts(breakdown.parts_s))
         lines += style.wrap(" · ".join(shares), "dim")
     return lines + style.wrap(wording.headline(summary), "bold")
@@ -123,7 +123,7 @@ def _table(summary: Summary, style: Style) -> list[str]:
             wording.times(finding.speedup),
             finding.estimate,
             style.paint(one_line(finding.pattern), "bold"),
-            style.place(finding),
+            style.place(finding) or "-",
         )
         for number, finding in enumerate(summary.findings[:_TABLE_ROWS], 1)
     ]

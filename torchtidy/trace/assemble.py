@@ -13,6 +13,7 @@ from torchtidy.trace.columns import (
     Column,
     DeviceColumns,
     HostColumns,
+    Mask,
     Spans,
 )
 from torchtidy.trace.frames import Frames
@@ -58,7 +59,7 @@ def assemble(collected: Collector, header: Header, source: str, warnings: list[s
     )
 
 
-def _sort(columns: Columns, *keys: np.ndarray) -> None:
+def _sort(columns: Columns, *keys: Column | Mask) -> None:
     """By the last key first."""
     order = np.lexsort(keys)
     for key in columns:
@@ -80,7 +81,8 @@ def _adopt_stray_calls(host: Columns) -> None:
     """Some tracers file runtime calls under another id than their thread's. Move them to their op's."""
     external_id = host.pop("external_id")
     is_call = host["kind"] == RUNTIME
-    has_ops = np.bincount(host["thread"], weights=~is_call) > 0
+    has_ops = np.zeros(host["thread"].max(initial=0) + 1, np.bool_)
+    has_ops[host["thread"][~is_call]] = True
     # For some years the external id of a call was just its correlation id.
     strays = np.flatnonzero(~has_ops[host["thread"]] & (external_id != host["correlation"]))
     if len(strays):
@@ -136,9 +138,9 @@ def _steps(host: Spans) -> list[Step]:
 def _step_at(steps: list[Step], times: Column) -> Column:
     if not steps:
         return np.full(len(times), -1, np.int32)
-    index = np.searchsorted([step.start for step in steps], times, side="right") - 1
-    ends = np.array([step.end for step in steps])
-    return np.where(times <= ends[index], index, -1).astype(np.int32)
+    index = np.searchsorted([step.start for step in steps], times, side="right").astype(np.int32) - 1
+    index[times > np.array([step.end for step in steps])[index]] = -1
+    return index
 
 
 def _device_columns(

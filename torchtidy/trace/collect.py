@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from decimal import Decimal, DecimalException
 from itertools import count
-from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -47,20 +47,24 @@ class Interner(defaultdict[Any, int]):
 
 
 class Table:
-    """Columns that grow a block at a time."""
+    """Columns that grow in place. Joining a list of blocks would leave their memory behind, unused."""
 
     def __init__(self) -> None:
         self.names = Interner()
         self.arguments = Interner()
-        self._blocks: defaultdict[str, list[Column]] = defaultdict(list)
+        self._columns: dict[str, tuple[bytearray, np.dtype[Any]]] = {}
 
     def extend(self, columns: dict[str, Column]) -> None:
         for key, column in columns.items():
-            self._blocks[key].append(column)
+            data, dtype = self._columns.setdefault(key, (bytearray(), column.dtype))
+            if column.itemsize > dtype.itemsize:
+                data, dtype = bytearray(np.frombuffer(data, dtype).astype(column.dtype).data), column.dtype
+                self._columns[key] = data, dtype
+            data += column.astype(dtype, copy=False).data
 
     def take(self) -> dict[str, Column]:
-        """The whole columns. Each one's blocks are freed as it is joined."""
-        return {key: np.concatenate(self._blocks.pop(key)) for key in list(self._blocks)}
+        columns, self._columns = self._columns, {}
+        return {key: np.frombuffer(data, dtype) for key, (data, dtype) in columns.items()}
 
 
 class Collector:
@@ -117,7 +121,7 @@ class Collector:
         timed = (start >= 0) & (np.abs(duration_us) < _MAX_US) & ((start > 0) | (duration_us > 0))
         columns |= {
             "name": table.names.column([record.name for record in records]),
-            "lane": self.lanes.column(map(attrgetter("pid", "tid"), records)),
+            "lane": self.lanes.column([(record.pid, record.tid) for record in records]),
             "start": start,
             "end": start + np.rint(np.where(timed, duration_us, 0).clip(0) * 1000).astype(np.int64),
         }
@@ -128,8 +132,9 @@ class Collector:
 
 
 def _ids(values: list[int]) -> Column:
+    """As narrow as they fit. Ids are only ever compared, so one that is too large for 64 bits may wrap."""
     try:
-        return np.array(values, np.int64)
+        return np.frombuffer(array("i", values), np.intc)
     except OverflowError:
         return np.array([value % 2**63 if value >= 0 else -1 for value in values], np.int64)
 

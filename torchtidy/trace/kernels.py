@@ -91,6 +91,13 @@ class Kernels:
         return self.named_like(re.compile("pageable"), self._device.kind == MEMCPY)
 
     @cached_property
+    def blocking_copies(self) -> Mask:
+        """Copies between host and device that were done before their call returned."""
+        returned = np.append(self._host.end, -1)[self._device.launch]
+        blocking: Mask = (self.uploads | self.downloads) & (self._device.end <= returned)
+        return blocking
+
+    @cached_property
     def anonymous(self) -> Mask:
         """Kernels that no ATen op accounts for, as in a CUDA graph, so that only the name can tell."""
         return self.compute & ~self.launched_by(vocabulary.aten_ops(self._host))

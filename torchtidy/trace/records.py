@@ -11,9 +11,7 @@ _NULL = Raw(b"null")
 # Arguments that repeat from event to event. They stay JSON text until someone asks for them.
 _COLLECTIVE_KEYS = {
     "collective": "Collective name",
-    "elements_in": "In msg nelems",
-    "elements_out": "Out msg nelems",
-    "dtype": "dtype",
+    "elements": "In msg nelems",
     "group_size": "Group size",
     "group": "Process Group Name",
 }
@@ -24,15 +22,12 @@ HOST_KEYS = {
     "strides": "Input Strides",
     "concrete": "Concrete Inputs",
     "call_stack": "Call stack",
-    "size": "size",
-    "kind": "kind",
     **_COLLECTIVE_KEYS,
 }
 DEVICE_KEYS = {
     "device": "device",
     "stream": "stream",
     "bytes": "bytes",
-    "kind": "kind",
     "grid": "grid",
     "block": "block",
     **_COLLECTIVE_KEYS,
@@ -55,17 +50,13 @@ class Arguments(Struct, gc=False, frozen=True, rename=HOST_KEYS | DEVICE_KEYS):
     strides: Raw = _NULL
     concrete: Raw = _NULL
     call_stack: Raw = _NULL
-    size: Raw = _NULL
-    kind: Raw = _NULL
     device: Raw = _NULL
     stream: Raw = _NULL
     bytes: Raw = _NULL
     grid: Raw = _NULL
     block: Raw = _NULL
     collective: Raw = _NULL
-    elements_in: Raw = _NULL
-    elements_out: Raw = _NULL
-    dtype: Raw = _NULL
+    elements: Raw = _NULL
     group_size: Raw = _NULL
     group: Raw = _NULL
 

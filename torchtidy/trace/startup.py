@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +19,19 @@ _STALL_NS = 1_000_000
 # A stall this long means a context or a library was being loaded, so all that came before it is cold too.
 _COLD_START_NS = 50_000_000
 _WARM_UP_SHARE = 0.1
+_GROWING_LAG_SHARE = 0.05
 _MIN_CHURN_FREES = 8
+
+
+class Bounds(NamedTuple):
+    """Of each step."""
+
+    start: Column
+    end: Column
+
+    @property
+    def time(self) -> Intervals:
+        return Intervals.union(self.start, self.end)
 
 
 @dataclass(frozen=True)
@@ -25,8 +39,8 @@ class Period:
     """The typical steps of a trace, or all of a trace that has none."""
 
     steps: list[int]  # indexes into `trace.steps`
-    start: Column
-    end: Column
+    on_host: Bounds
+    on_device: Bounds  # later by as much as the host runs ahead
     startup: Intervals  # what is left of it within these
     churns: bool  # device memory is allocated and freed over and over, so allocation is not start-up
 
@@ -37,41 +51,49 @@ class Period:
         compiling = Intervals.of(trace.host, trace.host.matching(vocabulary.COMPILATION))
         if not trace.steps:
             startup = _with_cold_prefix(stalls | compiling, trace.start) | _unrecorded_work(trace)
-            return cls([], np.array([trace.start]), np.array([trace.end]), startup, churns)
+            whole = Bounds(np.array([trace.start]), np.array([trace.end]))
+            return cls([], whole, whole, startup, churns)
 
-        start, end = _step_bounds(trace)
         last = _last_whole_step(trace)
+        start, end = np.array([(step.start, step.end) for step in trace.steps[: last + 1]], np.int64).T
         warming = (stalls | compiling).between(start, end) > _WARM_UP_SHARE * (end - start)
         # What happens in every step, such as compiling again, is steady state.
-        first = 0 if warming[: last + 1].all() else int(np.argmin(warming))
+        first = 0 if warming.all() else int(np.argmin(warming))
         if last == 0:
             stalls = _with_cold_prefix(stalls | compiling, trace.start)
-        steps = list(range(first, last + 1))
-        return cls(steps, start[steps], end[steps], stalls | _unrecorded_work(trace), churns)
+        on_host = Bounds(start[first:], end[first:])
+        on_device = Bounds(_drained(trace, on_host.start), _drained(trace, on_host.end))
+        return cls(list(range(first, last + 1)), on_host, on_device, stalls | _unrecorded_work(trace), churns)
 
     @property
     def count(self) -> int:
-        return len(self.start)
+        return len(self.on_host.start)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """The device's where it falls further behind with each step, so that the host's understate a step.
+
+        A lag that stays the same costs nothing, and by the device's the first step would be charged with it.
+        """
+        host, device = self.on_host, self.on_device
+        if self.count == 1:
+            return device
+        growth = np.median(np.diff(device.end - host.end))
+        return device if growth > _GROWING_LAG_SHARE * np.median(host.end - host.start) else host
 
     @property
     def step_ns(self) -> float:
-        return float(median((self.end - self.start).tolist()))
+        return float(median((self.bounds.end - self.bounds.start).tolist()))
 
 
-def _step_bounds(trace: Trace) -> tuple[Column, Column]:
-    """A step ends when its device work does, which is long after the host's part if the host runs ahead."""
-    start = np.array([step.start for step in trace.steps], np.int64)
-    end = np.array([step.end for step in trace.steps], np.int64)
+def _drained(trace: Trace, times: Column) -> Column:
+    """For each time, when the device was done with all that had been launched by then."""
     device = trace.device
-    if not len(device):
-        return start, end
-    launched = np.where(device.launch >= 0, trace.host.start[device.launch], device.start)
+    launched = np.where(device.launch >= 0, np.append(trace.host.start, 0)[device.launch], device.start)
     order = np.argsort(launched, kind="stable")
     done = np.append(trace.start, np.maximum.accumulate(device.end[order]))
-    late_start, late_end = (np.maximum(t, done[launched[order].searchsorted(t)]) for t in (start, end))
-    # A lag that stays the same from step to step costs nothing, and the first step would be charged with it.
-    lag_grows = len(start) == 1 or np.median(np.diff(late_end - end)) > 0.05 * np.median(end - start)
-    return (late_start, late_end) if lag_grows else (start, end)
+    drained: Column = np.maximum(times, done[launched[order].searchsorted(times)])
+    return drained
 
 
 def _last_whole_step(trace: Trace) -> int:

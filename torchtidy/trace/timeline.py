@@ -35,6 +35,15 @@ class Waits:
     is_sync: Mask  # false for a free, and for a call that found the launch queue full
 
 
+@dataclass(frozen=True)
+class Shadows:
+    """Spans whose idle time is the doing of a sync."""
+
+    rows: Column
+    start: Column
+    end: Column
+
+
 class Timeline:
     """Worked out on first use. With several devices, the device is busy while any of them is."""
 
@@ -52,7 +61,7 @@ class Timeline:
     @cached_property
     def window(self) -> Intervals:
         """The typical steps."""
-        return Intervals.union(self.period.start, self.period.end)
+        return self.period.bounds.time
 
     @cached_property
     def steady(self) -> Intervals:
@@ -114,7 +123,7 @@ class Timeline:
     @cached_property
     def idle_causes(self) -> dict[str, Intervals]:
         """The device's idle time, in disjoint parts. A cause comes before its symptoms."""
-        host, device, starved = self.trace.host, self.trace.device, self.starved
+        host, device, starved = self.trace.host, self.trace.device, self.starved & self.window
         short = starved.lengths <= _DISPATCH_GAP_NS
         queued = self.parts["idle"] - starved
         upload_ops, read_ops = self.transfer_ops
@@ -130,7 +139,8 @@ class Timeline:
             "allocation": self._host_time(allocating),
             "communication": self.host_communication,
             "copying input": self._host_time(upload_ops),
-            "syncs": Intervals.union(*self.sync_shadows) | self._host_time(read_ops),
+            "syncs": Intervals.union(self.sync_shadows.start, self.sync_shadows.end)
+            | self._host_time(read_ops),
             "preparing input": starved.pick(~short & feeds_upload),
             "optimizer": self._host_time(host.matching(vocabulary.OPTIMIZER)),
             "launching kernels": starved.pick(short),
@@ -152,14 +162,17 @@ class Timeline:
     @cached_property
     def starved(self) -> Intervals:
         """When the device had nothing queued."""
-        return self.window - Intervals.union(self.ready, self.trace.device.end)
+        return Intervals.union([self.trace.start], [self.trace.end]) - Intervals.union(
+            self.ready, self.trace.device.end
+        )
 
     @cached_property
     def waits(self) -> Waits:
         host, device = self.trace.host, self.trace.device
         threads = np.unique(host.thread[device.launch[device.launch >= 0]])
         # An asynchronous copy blocks all the same where the host's memory is pageable.
-        syncs = host.matching(vocabulary.SYNC_CALL) | self.kernels.calls_of(self.kernels.pageable)
+        copies = self.kernels.calls_of(self.kernels.pageable | self.kernels.blocking_copies)
+        syncs = host.matching(vocabulary.SYNC_CALL) | copies
         long = (host.kind == RUNTIME) & (host.duration > _BLOCKED_NS)
         rows = np.flatnonzero((syncs | long) & np.isin(host.thread, threads))
         start, end = host.start[rows], host.end[rows]
@@ -174,18 +187,26 @@ class Timeline:
         return Waits(rows[kept], start[kept], end[kept], syncs[rows[kept]])
 
     @cached_property
-    def sync_shadows(self) -> tuple[Column, Column]:
-        """For each wait, the span whose idle time is its doing: the rest of its call, and as much idle time
-        after it as the host lost by waiting. Empty for a wait that is no sync."""
-        waits, starved = self.waits, self.starved
-        if not len(starved):
-            return waits.end, waits.end
-        returned, lost = self.trace.host.end[waits.rows], waits.end - waits.start
-        end = np.maximum(starved.time_of(starved.before(returned) + lost), returned)
+    def sync_shadows(self) -> Shadows:
+        """The rest of each sync's call, and as much idle time after it as the host lost by waiting."""
+        waits, starved = self.waits, self.starved & self.window
+        syncs = waits.is_sync & (waits.start < self.period.on_host.end[-1])
+        rows, start, lost = waits.rows[syncs], waits.end[syncs], (waits.end - waits.start)[syncs]
+        returned = self.trace.host.end[rows]
+        if not len(starved) or not len(rows):
+            return Shadows(rows, start, returned)
+        reach = starved.before(returned) + lost
         # A blocking copy is two waits in a row, so a shadow stops only at the next wait that took time.
-        stops = np.append(waits.end[lost > _BLOCKED_NS], np.iinfo(np.int64).max)
-        end = np.minimum(end, stops[stops.searchsorted(waits.end, "right")])
-        return waits.end, np.where(waits.is_sync, end, waits.end)
+        stops = np.append(start[lost > _BLOCKED_NS], np.iinfo(np.int64).max)
+        stop = stops[stops.searchsorted(start, "right")]
+        # Steps repeat, so what is left of the last shadow falls on the first step.
+        left = np.where(stop == stops[-1], reach - starved.total, 0)
+        if self.period.steps and left.max() > 0:
+            opening = self.window.start[0]
+            rows, reach = np.append(rows, rows[left.argmax()]), np.append(reach, left.max())
+            start, returned = np.append(start, opening), np.append(returned, opening)
+            stop = np.append(stop, stops[stops.searchsorted(opening)])
+        return Shadows(rows, start, np.minimum(np.maximum(starved.time_of(reach), returned), stop))
 
     @cached_property
     def transfer_ops(self) -> tuple[Mask, Mask]:

@@ -1,7 +1,7 @@
 """How events relate: which lies inside which, who launched what, and which op a backward node undoes."""
 
 from array import array
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 
@@ -19,18 +19,16 @@ def nest(thread: Column, start: Column, end: Column, is_leaf: Mask | None = None
     """
     parents = array("i")
     stops = array("i", np.arange(1, len(start) + 1, dtype=np.intc).tobytes())
-    # An event of no length belongs to a parent that ends at that same instant.
-    needs = start - (start == end)
-    reach = end if is_leaf is None else np.where(is_leaf, -1, end)
     edges = [0, *(np.flatnonzero(np.diff(thread)) + 1).tolist(), len(start)]
     for first, last in pairwise(edges):
         stack: list[tuple[int, int]] = []
         parent, parent_end = -1, _FOREVER
         for low in range(first, last, _CHUNK):
-            high = min(low + _CHUNK, last)
-            for row, need, own_end in zip(
-                range(low, high), needs[low:high].tolist(), reach[low:high].tolist(), strict=True
-            ):
+            chunk = slice(low, min(low + _CHUNK, last))
+            # An event of no length belongs to a parent that ends at that same instant.
+            needs = start[chunk] - (start[chunk] == end[chunk])
+            ends = end[chunk] if is_leaf is None else np.where(is_leaf[chunk], -1, end[chunk])
+            for row, need, own_end in zip(count(low), needs.tolist(), ends.tolist()):
                 while parent_end <= need:
                     stops[parent] = row
                     parent, parent_end = stack.pop()

@@ -11,6 +11,7 @@ COMPILATION = re.compile(
     r"|CachingAutotuner\.|create_aot_dispatcher_function)"
 )
 COMPILED = re.compile(r"^(?:Torch-Compiled Region|CompiledFunction|## Call CompiledFxGraph)")
+DDP_FORWARD = "DistributedDataParallel.forward"
 COLLECTIVE_CALL = re.compile(r"^(?:c10d::|_c10d_functional::|record_param_comms$|nccl:)")
 HOST_COLLECTIVE = re.compile(r"^(?:gloo|mpi|ucc):")  # these run on the backend's own threads
 TRANSFER = re.compile(r"^aten::(?:to|_to_copy|copy_|item|_local_scalar_dense|is_nonzero)$")

@@ -70,5 +70,6 @@ def _called_from_depth(depth: int, function: Callable[[], object]) -> object:
     try:
         sys._getframe(depth)
     except ValueError:
-        return _called_from_depth(depth, function)
+        # Through a second frame, because a traceback folds one that repeats.
+        return (lambda: _called_from_depth(depth, function))()
     return function()

@@ -35,7 +35,7 @@ def build(run: Run, match: Match) -> Trial:
         before=_endless(by_row).__next__,
         after=_endless(by_batch).__next__,
         device="cpu",
-        basis=f"a batch of {size:,} rows collated, against one {'index' if loader.shuffles else 'slice'} per column",
+        basis=f"a batch of {size:,} rows collated, against taken in one call per column",
         per_step=wait.fetches,
     )
 

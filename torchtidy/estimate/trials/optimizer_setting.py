@@ -26,7 +26,7 @@ def build(run: Run, match: Match) -> Trial:
         before=before.step,
         after=after.step,
         device=str(parameters[0].device),
-        basis=f"{described.stock} over {len(parameters)} parameters of the recorded shapes, with {option}=True",
+        basis=f"{described.stock} over {len(parameters)} parameters of the recorded shapes, {option} or not",
         per_step=match.count or 1,
     )
 
@@ -38,7 +38,7 @@ def replica(
     settings: Mapping[str, Any] | None = None,
     dtype: str | None = None,
 ) -> torch.optim.Optimizer:
-    """The optimizer over tensors of our own, with gradients. `updated` picks parameters, where it is known."""
+    """The optimizer over our own tensors, with gradients. `updated` picks parameters, where it is known."""
     kind = getattr(torch.optim, described.stock or "", None)
     if kind is None:
         raise CannotReplay(f"{described.name} is not one of torch's optimizers")

@@ -1,27 +1,58 @@
-"""One stretch of the run under the profiler, and how the best of them become a `Run`."""
+"""From what a session captured to a `Run` and a report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from torchtidy.analysis.ranks import rank_row
 from torchtidy.analysis.run import Run
-from torchtidy.capture.kineto import KinetoSession
-from torchtidy.capture.recorder import Recorder
+from torchtidy.analysis.settings import Settings
+from torchtidy.capture.rank import Rank, RankReport
+from torchtidy.capture.session import Session, Take
 from torchtidy.dataflow.recording_events import tie
+from torchtidy.errors import one_line
+from torchtidy.flow import REPLAY_BUDGET_S, build_report
+from torchtidy.report.report import Report, summary_of
+from torchtidy.trace.assemble import assemble
+from torchtidy.trace.collect import Collector
+from torchtidy.trace.header import Header
 
 _ALIKE = 0.8  # the share of its calls that a typical step has in common with the profiled ones
 
 
-@dataclass(eq=False)
-class Take:
-    kineto: KinetoSession
-    recorder: Recorder | None
-    is_entry: bool  # it began with the block, so it holds the warm-up
-    is_superseded: bool = False  # its steps were marked by a weaker signal than the last
-    steps: int = 0  # whole ones
-    cut_off: str | None = None  # why
+def run_of(session: Session, source: str) -> Run:
+    """Closes the session, and uses up what it captured."""
+    session.close()
+    run = Run(assemble(Collector(), Header(), source, []))
+    try:
+        run = _best_of(session.takes, session.folder) if session.takes else run
+    except Exception as error:
+        run.warnings.append(f"What was captured could not be read: {one_line(error)}")
+    if 0 < session.skip >= session.steps and not session.takes:
+        run.warnings.append(f"Nothing was profiled: skip={session.skip}, but only {session.steps} steps ran.")
+    session.discard_takes()
+
+    times = [end.seconds_since(start) for start, end in session.timed]
+    if not times and not len(run.trace.host):
+        times = [session.left.seconds_since(session.entered) / max(session.steps, 1)]
+    run.unprofiled_steps_s = tuple(times)
+    run.trace.source = source
+    run.facts = session.probes.stop()
+    run.threads = session.threads
+    run.warnings += [*session.warnings, *session.probes.warnings]
+    return run
 
 
-def run_from(takes: Sequence[Take], folder: str) -> Run:
+def report_of(
+    run: Run, settings: Settings, rank: Rank | None, *, benchmark: bool, budget_s: float = REPLAY_BUDGET_S
+) -> Report:
+    report = build_report(run, settings, benchmark=benchmark, budget_s=budget_s)
+    if rank is None:
+        return report
+    summary = summary_of(report)
+    summary.ranks = [rank_row(run, summary, rank=rank.number, world_size=rank.world_size)]
+    return RankReport(report, rank)
+
+
+def _best_of(takes: Sequence[Take], folder: str) -> Run:
     """The trace of the take that was least disturbed, with the recording that is most like it."""
     ranked = sorted(takes[::-1], key=lambda take: (take.is_entry, take.cut_off is not None))
     traced = next((take for take in ranked if take.recorder is None), ranked[0])
@@ -34,7 +65,7 @@ def run_from(takes: Sequence[Take], folder: str) -> Run:
     best, best_likeness = None, -1.0
     for take in ranked:
         if take.recorder is not None and best_likeness < _ALIKE:
-            recording = take.recorder.read()
+            recording = take.recorder.read(run.trace if take is traced else take.kineto.read(folder))
             likeness = tie(recording, run.trace)
             if likeness > best_likeness:
                 best, best_likeness, run.graph = take, likeness, recording.graph

@@ -1,0 +1,157 @@
+"""What `profile()` costs a run, and whether it changes one.
+
+    python -m benchmarks.overhead [--no-million] [WORKLOAD ...]
+"""
+
+import argparse
+import random
+import resource
+import time
+import tracemalloc
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.profiler import record_function
+
+import torchtidy
+from benchmarks.harness import print_table, steady_process
+from benchmarks.programs import workloads
+from torchtidy.analysis.run import Run
+from torchtidy.capture.heap import instances_of
+from torchtidy.capture.session import SCHEDULE
+
+Step = Callable[[], Any]
+STEPS = len(SCHEDULE) + 1
+
+
+def differences(
+    build: Callable[[], Step], *, steps: int = STEPS, explicit: bool = True, budget_s: float = 0.0
+) -> tuple[list[str], Run]:
+    """What differs between a plain run and one that is profiled, reported on and then goes on for a step."""
+    step, parameters = _built(build)
+    expected = _state([_bits(step()) for _ in range(steps + 1)], parameters)
+
+    step, parameters = _built(build)
+    results = []
+    with torchtidy.profile() as prof:
+        for _ in range(steps):
+            results.append(step())
+            if explicit:
+                prof.step()
+    prof.report(benchmark=budget_s > 0, budget_s=budget_s)
+    actual = _state([*map(_bits, results), _bits(step())], parameters)
+    return [part for part in expected if expected[part] != actual[part]], prof.run()
+
+
+def _built(build: Callable[[], Step]) -> tuple[Step, list[torch.Tensor]]:
+    older = instances_of(torch.nn.Parameter)
+    known = set(map(id, older))
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    step = build()
+    return step, [parameter for parameter in instances_of(torch.nn.Parameter) if id(parameter) not in known]
+
+
+def _state(results: list[Any], parameters: list[torch.Tensor]) -> dict[str, Any]:
+    return {
+        "results": results,
+        "parameters": sorted(map(_bits, parameters)),
+        "gradients": sorted(_bits(each.grad) for each in parameters if each.grad is not None),
+        "random state": (_bits(torch.get_rng_state()), random.getstate(), np.random.random()),
+    }
+
+
+def _bits(result: Any) -> Any:
+    if isinstance(result, torch.Tensor):
+        return result.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    return [*map(_bits, result)] if isinstance(result, (list, tuple)) else repr(result)
+
+
+def workload_row(name: str) -> list[str]:
+    different, run = differences(lambda: workloads()[name].build(False), budget_s=1.0)
+    step = workloads()[name].build(False)
+    times = []
+    with torchtidy.profile() as prof:
+        for _ in range(STEPS):
+            started = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - started)
+            prof.step()
+    plain = median(times[position] for position, action in enumerate(SCHEDULE) if action.name == "TIME")
+    return [
+        name,
+        f"differs: {', '.join(different)}" if different else "yes",
+        f"{plain * 1e3:.1f}",
+        f"{median(times[3:6]) / plain:.2f}x",
+        f"{times[8] / plain:.2f}x",
+        str(len(run.graph.ops)) if run.graph else "none",
+    ]
+
+
+def after_the_schedule() -> list[list[str]]:
+    """On a step that does next to nothing but open a range, so that our share can be seen at all."""
+
+    def seconds_per_step(between: Callable[[], None], count: int = 20_000) -> float:
+        started = time.thread_time()
+        for _ in range(count):
+            with record_function("step"):
+                pass
+            between()
+        return (time.thread_time() - started) / count
+
+    plain, profiled = [], []
+    for _ in range(5):
+        plain.append(seconds_per_step(lambda: None))
+        with torchtidy.profile() as prof:
+            seconds_per_step(prof.step, STEPS)
+            profiled.append(seconds_per_step(prof.step))
+    with torchtidy.profile() as prof:
+        seconds_per_step(prof.step, STEPS)
+        tracemalloc.start()
+        seconds_per_step(prof.step)
+        grown, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return [
+        ["added to each step after the schedule", f"{(min(profiled) - min(plain)) * 1e6:.2f} µs"],
+        ["Python memory gained over 20,000 such steps", f"{grown} bytes"],
+    ]
+
+
+def million_ops() -> list[list[str]]:
+    x = torch.ones(1000)
+    started = time.perf_counter()
+    with torchtidy.profile() as prof:
+        for _ in range(STEPS):
+            for index in range(1_000_000):
+                x[index % 1000]
+            prof.step()
+    ran = time.perf_counter()
+    report = prof.report()
+    return [
+        [f"{STEPS} steps of a million ops", f"{ran - started:.1f} s"],
+        ["their report", f"{time.perf_counter() - ran:.1f} s"],
+        ["peak memory of the process", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB"],
+        ["the report says that it was cut off", str(any("cut off" in note for note in report.warnings))],
+    ]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD")
+    parser.add_argument("--no-million", action="store_true", help="leave out the step with a million ops")
+    args = parser.parse_args()
+    steady_process()
+    costs = after_the_schedule() + ([] if args.no_million else million_ops())
+    rows = [workload_row(name) for name in args.names or workloads()]
+    headers = ["workload", "bit-equal", "plain step, ms", "profiled step", "recorded step", "ops recorded"]
+    print_table(rows, headers)
+    print_table(costs, ["cost", "measured"])
+    return int(any(row[1] != "yes" for row in rows))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,167 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from torchtidy.analysis.indexing_loops import IndexingLoop, indexing_loops
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.repeated_work import BASIS, SYMPTOMS, HandEdit, fix_for, graph_break, match_of, op_names
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.trace_loops import TraceLoop, find_trace_loops, trace_saving_s
+from torchtidy.dataflow.lane_cost import lane_cost, overhead_s
+from torchtidy.dataflow.lane_names import source_names
+from torchtidy.dataflow.likeness import Likeness
+from torchtidy.dataflow.regions import describe
+
+_BATCH = """\
+# Drop the loop and its index, and give the loop's dim to the ops: f(x[i]) becomes f(x), with each dim one further on.
+# Nested loops broadcast, as in f(x[:, None], y[None]). Where an op takes no batch, vmap does it:
+results = torch.vmap(one_iteration)(x)"""
+_MASK = """\
+# Work at full length, and mask what lies past each row's end.
+mask = torch.arange(x.size(1), device=x.device) < lengths[:, None]
+means = (x * mask[..., None]).sum(1) / lengths[:, None]  # for x[i, : lengths[i]].mean(0)"""
+_COLLECT = """\
+# Keep the state in a variable and the results in a list, and join them once.
+states = []
+for x_t in x.unbind(dim):
+    state = step(state, x_t)
+    states.append(state)
+out = torch.stack(states, dim)"""
+_IN_TRACE = """\
+# Independent iterations become one op on the whole tensor:
+total = x.sum()  # for total += x[i]
+# Where each needs the one before, unbind once in place of indexing:
+for x_t in x.unbind(dim):
+    state = step(state, x_t)"""
+
+
+class ForLoopIndexing(Pattern):
+    """A Python loop reads or writes a tensor one row or element at a time.
+
+    ## Why it is slow
+
+    Every iteration pays for calling each of its ops, and on a GPU for launching them, however little they
+    compute. With gradients it is worse: the backward of each `x[i]` fills a tensor as large as all of `x`, so
+    the cost grows with the square of the length.
+
+    A recurrence over `unbind` is as it should be, and is not reported. A saved trace has no dataflow, so there
+    only loops that index are found, not those that iterate.
+
+    ## Example
+
+    ```python
+    total = 0.0
+    for i in range(len(x)):
+        total = total + F.cosine_similarity(x[i], table[ids[i]], dim=0)
+    ```
+
+    ## Fix
+
+    Run each op once, on all rows.
+
+    ```python
+    total = F.cosine_similarity(x, table[ids], dim=1).sum()
+    ```
+
+    Where each step needs the one before, keep the loop and take the rows with one `unbind`.
+
+    ```python
+    for x_t in x.unbind(1):
+        state = cell(x_t, state)
+    ```
+    """
+
+    slug = "for-loop-indexing"
+    title = "A Python loop indexes a tensor"
+    safety = "close"
+    fix_pass = "vectorize-loop"
+    explains = (*SYMPTOMS, "per-chunk-ops")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        if run.graph is None:
+            yield from _in_trace(run)
+        else:
+            yield from (_batchable(loop) if loop.lanes else _stepwise(loop) for loop in indexing_loops(run.graph))
+
+
+def _batchable(loop: IndexingLoop) -> Match:
+    verb = "writes" if any(lanes.stores for lanes in loop.lanes) else "reads"
+    count, work = max(lanes.count for lanes in loop.lanes), op_names(loop.lanes)
+    fixes = dict.fromkeys(fix_for(lanes, _BATCH) for lanes in loop.lanes)
+    selects = [op for group in loop.selects for op in group.ops]
+    return match_of(
+        loop.lanes,
+        message=f"A loop {verb} a {describe(loop.largest)} tensor piece by piece, in {count:,} independent "
+        f"iterations{f' of {work}' if work else ''}.",
+        fix="\n".join([*list(fixes)[:3], *([_unbind(loop)] if selects else [])]),
+        more=selects,
+        site=loop.site,
+        modelled_s=sum(lane_cost(lanes).saving_s for lanes in loop.lanes) + overhead_s(selects, loop.graph),
+    )
+
+
+def _stepwise(loop: IndexingLoop) -> Match:
+    """A loop that no pass batches: its rows differ in length, or each step needs the one before."""
+    selects = [op for group in loop.selects for op in group.ops]
+    count, shape = max(len(group.ops) for group in loop.selects), describe(loop.largest)
+    if loop.ragged:
+        return Match(
+            message=f"A loop takes {count:,} rows of different lengths from a {shape} tensor, one at a time.",
+            fix=_MASK,
+            ops=loop.body,
+            site=loop.site,
+            count=count,
+            modelled_s=overhead_s(loop.body, loop.graph),
+            basis=BASIS,
+            trial="batched_by_hand",
+            details=HandEdit(padded=loop.ragged),
+            unreachable=graph_break(loop.body, loop.graph),
+        )
+    has_backward = any(op.backward for op in selects)
+    cost = ", and the backward of each fills a tensor of that size" if has_backward else ""
+    return Match(
+        message=f"A loop indexes a {shape} tensor {count:,} times{cost}.",
+        fix=_COLLECT if loop.writes else _unbind(loop),
+        ops=selects,
+        site=loop.site,
+        count=count,
+        safety="exact",
+        modelled_s=overhead_s(selects, loop.graph) / (1 if has_backward else 2),
+        basis=BASIS,
+        unreachable=graph_break(selects, loop.graph),
+    )
+
+
+def _unbind(loop: IndexingLoop) -> str:
+    like: Likeness = loop.graph.shared(Likeness)
+    groups = loop.selects[:4]
+    known = source_names(sorted((group.ops[0] for group in groups), key=lambda op: op.index), like.pieces)
+    pieces, sources = [], []
+    for position, group in enumerate(groups):
+        name = known.get(group.source, "xyzw"[position])
+        pieces.append(f"{name.rpartition('.')[2]}_t")
+        cut = f"unbind({group.dim})" if group.width is None else f"split({group.width}, {group.dim})"
+        sources.append(f"{name}.{cut}")
+    over = sources[0] if len(sources) == 1 else f"zip({', '.join(sources)})"
+    return f"for {', '.join(pieces)} in {over}:\n    ...  # the same body, without indexing"
+
+
+def _in_trace(run: Run) -> Iterator[Match]:
+    by_place: dict[object, list[TraceLoop]] = defaultdict(list)
+    for loop in find_trace_loops(run.trace):
+        if not loop.only_reads:
+            by_place[run.trace.event(loop.rows[0]).site.statement or frozenset(loop.body)].append(loop)
+    for loops in by_place.values():
+        rows = np.concatenate([loop.rows for loop in loops])
+        longest = max(loops, key=lambda loop: loop.iterations)
+        shape = f"a {'×'.join(map(str, longest.shape))}" if longest.shape else "a"
+        work = ", ".join(f"`{name}`" for name in list(dict.fromkeys(longest.body))[:5])
+        yield Match(
+            message=f"A loop indexes {shape} tensor again and again, with {work} in each iteration.",
+            fix=_IN_TRACE,
+            events=run.trace.events(rows),
+            count=sum(loop.iterations for loop in loops) / run.step_count,
+            modelled_s=trace_saving_s(run, rows),
+            basis="The timeline without the selects, their backward, and the fixed cost of each other op",
+        )

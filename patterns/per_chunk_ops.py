@@ -1,0 +1,54 @@
+from collections.abc import Iterator
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.repeated_work import SYMPTOMS, fix_for, match_of, op_names, worth_batching
+from torchtidy.analysis.run import Run
+from torchtidy.dataflow.regions import describe
+
+_FIX = """\
+# Give the pieces a dim of their own, and run each op once.
+pieces = x.unflatten(dim, (count, -1))
+result = ops(pieces).flatten(dim, dim + 1)"""
+
+
+class PerChunkOps(Pattern):
+    """A tensor is split, and every piece goes through the same ops.
+
+    ## Why it is slow
+
+    Each op is called once for every piece, forward and backward, and the results are copied together again.
+    On small pieces the calls cost more than the arithmetic. Large chunks are not reported: they hide the
+    overhead, and often keep memory down.
+
+    ## Example
+
+    ```python
+    groups = x.split(32, dim=1)
+    x = torch.cat([F.layer_norm(group, (32,)).tanh() for group in groups], dim=1)
+    ```
+
+    ## Fix
+
+    View the split dim as two, so that the pieces become a batch dim.
+
+    ```python
+    x = F.layer_norm(x.unflatten(1, (-1, 32)), (32,)).tanh().flatten(1)
+    ```
+    """
+
+    slug = "per-chunk-ops"
+    title = "The same ops on every chunk"
+    safety = "close"
+    fix_pass = "batch-chunk-ops"
+    explains = SYMPTOMS
+
+    def check(self, run: Run) -> Iterator[Match]:
+        for lanes in worth_batching(run.dataflow(), "chunks"):
+            split = lanes.cuts[0]
+            yield match_of(
+                [lanes],
+                message=f"A {describe(split.args['self'])} tensor is split, and {lanes.count:,} pieces each go "
+                f"through {op_names([lanes]) or 'the same step'}.",
+                fix=fix_for(lanes, _FIX),
+                site=split.site,
+            )

@@ -1,0 +1,77 @@
+from collections.abc import Iterator
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.repeated_work import SYMPTOMS, HandEdit, fix_for, match_of, worth_batching
+from torchtidy.analysis.run import Run
+from torchtidy.dataflow.columns import Shared, Stacked
+from torchtidy.dataflow.lane_cost import lane_cost
+from torchtidy.dataflow.likeness import weight_of
+from torchtidy.dataflow.regions import describe
+
+_STORE = """\
+# In __init__, keep one parameter for all the layers. Old checkpoints need the same stacking.
+weights = nn.Parameter(torch.stack([layer.weight.detach() for layer in layers]))
+"""
+_STORE_BIASES = "biases = nn.Parameter(torch.stack([layer.bias.detach() for layer in layers]))\n"
+_FORWARD = """\
+# x has the layers in its first dim. Run what follows them on the whole of y.
+y = torch.einsum("n...i,noi->n...o", x, weights)  # and add the biases"""
+
+
+class SiblingLinears(Pattern):
+    """Many small linear layers run side by side, where one product would do.
+
+    ## Why it is slow
+
+    A small linear costs more to call than to compute. Each one adds several ops to forward and backward, and
+    its own tensors to every optimizer step. Layers that feed one another, and a few large ones such as query,
+    key and value, are not reported.
+
+    ## Example
+
+    ```python
+    y = torch.stack([layer(series) for layer, series in zip(self.layers, x)])
+    ```
+
+    ## Fix
+
+    Keep the weights stacked in one parameter. That changes the `state_dict`, and a head that a step leaves
+    unused gets zeros for its gradient in place of `None`. `optimize` changes neither, and gains less.
+
+    ```python
+    y = torch.baddbmm(self.biases[:, None], x, self.weights.mT)
+    ```
+    """
+
+    slug = "sibling-linears"
+    title = "Many small linears that could be one"
+    safety = "close"
+    fix_pass = "batch-linears"
+    explains = (*SYMPTOMS, "for-loop-indexing", "per-chunk-ops")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        for lanes in worth_batching(run.dataflow(), "linears"):
+            pack = min(lanes.linears, key=lambda pack: pack.ops[0].index)
+            first = pack.ops[0]
+            weights = pack.args[weight_of(first) or ""]
+            stacked = [
+                column.items
+                for column in lanes.columns
+                if isinstance(column.form, Stacked) and all(value.is_parameter for value in column.items)
+            ]
+            if not stacked:
+                continue
+            source = pack.args["mat1" if first.name == "addmm" else next(iter(pack.args))]
+            inputs = "one input" if isinstance(source.form, Shared) else "inputs of one shape"
+            store = _STORE + (_STORE_BIASES if first.args.get("bias") is not None else "")
+            yield match_of(
+                [lanes],
+                message=f"{len(pack.ops):,} linears with {describe(weights.first)} weights run one by one, "
+                f"on {inputs}.",
+                fix=f"{store}# In forward:\n{fix_for(lanes, _FORWARD)}",
+                site=first.site,
+                count=sum(len(each.ops) for each in lanes.linears),
+                modelled_s=lane_cost(lanes).overhead_s,
+                trial="batched_by_hand",
+                details=HandEdit(stacked=stacked),
+            )

@@ -1,0 +1,409 @@
+"""With and without `profile()`, a program does exactly the same."""
+
+import gc
+import os
+import sys
+import threading
+import weakref
+
+import coverage
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd.profiler import record_function
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchtidy
+from benchmarks.overhead import differences
+from benchmarks.programs import workloads
+from tests.support.live import profiled
+from torchtidy.capture import recorder, session
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+class Tagged(torch.Tensor):
+    calls = 0
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        Tagged.calls += 1
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def with_autocast(model, x):
+    with torch.autocast("cpu"):
+        return model(x).float()
+
+
+def with_threads(model, x):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(model(x)))
+    thread.start()
+    thread.join()
+    return results[0] + model(x)
+
+
+def with_subclass(model, x):
+    before = Tagged.calls
+    return model(x.as_subclass(Tagged)).as_subclass(torch.Tensor) * (Tagged.calls - before)
+
+
+def with_many_sparse_ops(model, x):
+    adjacency = torch.eye(4).to_sparse_csr()
+    for _ in range(20):
+        x = adjacency @ model(x)
+    return x
+
+
+FORWARDS = {
+    "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "reentrant checkpoint": lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
+    "autocast": with_autocast,
+    "custom function": lambda model, x: Square.apply(model(x)),
+    "torch.func": lambda model, x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(model(x)),
+    "sparse coo": lambda model, x: torch.sparse.mm(torch.eye(4).to_sparse(), model(x)),
+    "sparse csr": with_many_sparse_ops,
+    "subclass": with_subclass,
+    "threads": with_threads,
+    "linalg": lambda model, x: torch.linalg.eigvalsh(model(x)[:, :4]) + torch.linalg.svdvals(model(x)).prod(),
+}
+
+
+def training(forward):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step():
+        optimizer.zero_grad()
+        loss = forward(model, torch.randn(4, 8)).tanh().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    return step
+
+
+def assert_captured(run):
+    assert run.warnings == []
+    assert run.graph.ops
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("name", FORWARDS)
+def test_training_is_bit_equal_and_silent(name, capfd):
+    different, run = differences(lambda: training(FORWARDS[name]))
+    assert different == []
+    assert_captured(run)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("name", ["split_cat_roundtrip", "zero_grad_fill"])
+def test_workloads_are_bit_equal_with_replay(name):
+    different, _ = differences(lambda: workloads()[name].build(False), steps=3, budget_s=0.3)
+    assert different == []
+
+
+def test_the_comparison_notices_a_change():
+    builds = iter([0.0, 1e-6])
+
+    def build():
+        shift = next(builds)
+        return training(lambda model, x: model(x) + shift)
+
+    assert "results" in differences(build, steps=2)[0]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_transformer_fast_path_stays_on(padded):
+    def build():
+        layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+        model = (nn.TransformerEncoder(layer, 2) if padded else layer).eval()
+        mask = torch.arange(5) >= torch.tensor([[3], [5]]) if padded else None
+        return torch.no_grad()(lambda: model(torch.randn(2, 5, 16), src_key_padding_mask=mask))
+
+    different, run = differences(build, explicit=False)
+    assert different == []
+    assert len(run.trace.named("aten::_transformer_encoder_layer_fwd")) == 3 * (1 + padded)
+
+
+@pytest.mark.parametrize("warm", [True, False])
+@pytest.mark.parametrize("explicit", [True, False])
+def test_compiled_code_is_compiled_once_and_stays_compiled(warm, explicit):
+    torch.compiler.reset()
+    compilations, calls = [], []
+
+    def backend(graph, inputs):
+        compilations.append(graph)
+        return lambda *inputs: (calls.append(1), graph(*inputs))[1]
+
+    model = torch.compile(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), backend=backend, fullgraph=True)
+
+    def step():
+        with torch.no_grad():
+            model(torch.ones(2, 4))
+
+    if warm:
+        step()
+    with torchtidy.profile() as prof:
+        for _ in range(13):
+            step()
+            if explicit:
+                prof.step()
+    step()
+    assert (len(compilations), len(calls)) == (1, 14 + warm)
+    assert_captured(prof.run())
+    assert [op.name[:21] for op in prof.run().graph.ops if op.opaque] == ["Torch-Compiled Region"]
+
+
+def test_torch_cond_works():
+    torch.compiler.reset()
+    x = torch.ones(3)
+    results = []
+    prof = profiled(lambda: results.append(torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))), steps=3)
+    assert all(torch.equal(result, x.sin()) for result in results)
+    assert prof.run().graph.ops
+
+
+def test_no_activation_is_kept_alive():
+    layer = nn.Linear(8, 8)
+    alive = []
+
+    def step():
+        scale = 2
+        hidden = layer(torch.ones(4, 8))
+        storage = weakref.ref(hidden.untyped_storage())
+        total = (hidden * scale).sum()
+        del hidden
+        total.backward()
+        alive.append(storage() is not None)
+
+    gc.disable()
+    try:
+        profiled(step)
+    finally:
+        gc.enable()
+    assert alive == [False] * 12
+
+
+def test_a_dictionary_of_locals_is_left_alone():
+    def step():
+        scale = 2
+        seen = locals()
+        torch.ones(2) * scale
+        assert seen["scale"] == 2
+
+    assert_captured(profiled(step, steps=12).run())
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_loader_workers_run_untouched(persistent, capfd):
+    class Probing(TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index] * 2, sys.gettrace() is tracer
+
+    tracer = sys.gettrace()
+    loader = DataLoader(Probing(torch.arange(8.0)), 2, num_workers=1, persistent_workers=persistent)
+    with torchtidy.profile() as prof:
+        batches = [batch for _ in range(3) for batch in loader]
+    assert torch.equal(torch.cat([values for values, _ in batches]), torch.arange(8.0).repeat(3) * 2)
+    assert all(untraced.all() for _, untraced in batches)
+    assert prof.run().graph.named("mul") == []
+    assert capfd.readouterr().err == ""
+
+
+def hooks():
+    return sys.gettrace(), sys._getframe(1).f_trace, dict(vars(record_function)), list(gc.callbacks)
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize("at", [0, 2, 4, 8])
+def test_an_exception_comes_through_and_the_hooks_go(kind, at):
+    step, error, before = training(lambda model, x: model(x)), kind("the user's"), hooks()
+    with pytest.raises(kind) as raised, torchtidy.profile() as prof:
+        for index in range(12):
+            step()
+            if index == at:
+                raise error
+    assert raised.value is error
+    assert hooks() == before
+    assert not torch.autograd._profiler_enabled()
+    assert prof.run().graph.named("linear")
+
+
+def test_an_op_that_raises_does_not_spoil_the_recording(capfd):
+    def step():
+        with pytest.raises(RuntimeError):
+            torch.ones(2) @ torch.ones(3)
+        torch.ones(2).sin()
+
+    assert len(profiled(step, steps=2).run().graph.named("sin")) == 1
+    assert capfd.readouterr().err == ""
+
+
+def test_the_users_stderr_is_untouched(capfd):
+    profiled(lambda: os.write(2, b"mine\n")).run()
+    assert capfd.readouterr().err == "mine\n" * 12
+
+
+def test_another_trace_function_sees_every_line():
+    def step():
+        x = torch.ones(2)
+        return x * 3
+
+    def lines_seen(loop):
+        seen = []
+
+        def tracer(frame, event, arg):
+            if frame.f_code is step.__code__:
+                seen.append((event, frame.f_lineno))
+                return tracer
+
+        before = sys.gettrace()
+        sys.settrace(tracer)
+        try:
+            result = loop()
+            assert sys.gettrace() is tracer
+        finally:
+            sys.settrace(before)
+        return seen, result
+
+    expected, _ = lines_seen(lambda: [step() for _ in range(12)])
+    seen, prof = lines_seen(lambda: profiled(step))
+    assert seen == expected
+    assert prof.run().graph.named("mul")[0].site.statement.line == step.__code__.co_firstlineno + 2
+
+
+def test_coverage_sees_lines_that_only_recorded_steps_run():
+    def step(index):
+        if index == 8:
+            torch.ones(2).cos()
+        return torch.ones(2).sin()
+
+    measured = coverage.Coverage(data_file=None, include=__file__, config_file=False)
+    measured.start()
+    with torchtidy.profile() as prof:
+        for index in range(12):
+            step(index)
+            prof.step()
+    last = sys._getframe().f_lineno
+    measured.stop()
+    first = step.__code__.co_firstlineno
+    assert {first + 2, last} <= set(measured.get_data().lines(__file__))
+    assert prof.run().graph.named("sin")[0].site.statement.line == first + 3
+
+
+def test_a_debugger_that_starts_in_a_recorded_step_is_left_in_place():
+    def debugger(frame, event, arg):
+        return None
+
+    before = sys.gettrace()
+    try:
+        with torchtidy.profile() as prof:
+            torch.ones(2)
+            sys.settrace(debugger)
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    assert any("debugger" in warning for warning in prof.run().warnings)
+
+
+@pytest.mark.parametrize("order", ["around", "inside", "warming up"])
+def test_another_profiler_is_named_and_keeps_its_data(order):
+    schedule = torch.profiler.schedule(wait=0, warmup=2, active=4, repeat=1) if order == "warming up" else None
+    theirs, ours = torch.profiler.profile(schedule=schedule), torchtidy.profile()
+    outer, inner = (ours, theirs) if order == "inside" else (theirs, ours)
+    with outer, inner:
+        for _ in range(6):
+            torch.ones(2).sin()
+            theirs.step()
+            ours.step()
+    assert sum(event.name == "aten::sin" for event in theirs.events()) == (4 if schedule else 6)
+    assert any("Another profiler" in warning for warning in ours.report().warnings)
+
+
+def test_another_observer_is_named_and_keeps_its_data(tmp_path):
+    observer = torch.profiler.ExecutionTraceObserver().register_callback(str(tmp_path / "theirs.json"))
+    observer.start()
+    prof = profiled(lambda: torch.ones(2).sin())
+    observer.unregister_callback()
+    assert (tmp_path / "theirs.json").read_text().count('"name": "aten::sin"') == 12
+    assert any("ExecutionTraceObserver" in warning for warning in prof.run().warnings)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (session.KinetoSession, "start"),
+        (session.KinetoSession, "read"),
+        (recorder.Recorder, "on_line"),
+        (recorder.Recorder, "on_module"),
+        (recorder.Introductions, "gradients"),
+        (session.StepDetector, "_optimizer_stepped"),
+    ],
+)
+def test_a_fault_of_ours_becomes_a_warning(owner, name, monkeypatch):
+    def broken(*args, **kwargs):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(owner, name, broken)
+    step, before = training(lambda model, x: model(x)), hooks()
+    with torchtidy.profile() as prof:
+        losses = [step() for _ in range(4)]
+    assert len(losses) == 4
+    assert hooks() == before
+    assert any("no space left" in warning for warning in prof.report(benchmark=False).warnings)
+
+
+def test_a_huge_step_is_cut_off_with_a_note(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_BYTES", 1 << 20)
+    x = torch.ones(2000)
+    totals = []
+    run = profiled(lambda: totals.append(sum([x[index] for index in range(2000)]))).run()
+    assert totals == [2000] * 12
+    assert 0 < len(run.graph.named("select")) < 1000
+    assert len(run.trace.named("aten::select")) < 1000
+    assert any("cut off" in warning for warning in run.warnings)
+
+
+def test_python_without_ops_does_not_use_up_the_recording(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_BYTES", 8 << 20)
+
+    def step():
+        total = 0
+        for number in range(20_000):
+            total += number % 7
+        return torch.ones(2).sin()
+
+    run = profiled(step).run()
+    assert_captured(run)
+    assert run.graph.named("sin")[0].site.statement.line == step.__code__.co_firstlineno + 4
+
+
+def test_torchscript_still_compiles_a_range():
+    def scripted(x):
+        with record_function("inner"):
+            return F.relu(x)
+
+    with torchtidy.profile():
+        assert torch.jit.script(scripted)(torch.ones(1)) == 1
+
+
+def test_nothing_is_left_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    profiled(lambda: torch.ones(2), steps=2).run()
+    assert list(tmp_path.glob("torchtidy*")) == []

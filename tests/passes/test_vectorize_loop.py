@@ -1,0 +1,131 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.equivalence import assert_same
+from tests.support.loops import assert_batched, randn
+
+N = 6
+
+
+def filled(x, w):
+    out = x.new_zeros(N, 4)
+    for i in range(N):
+        out[i] = (x[i] @ w).tanh()
+    return out
+
+
+def filled_by_element(x, w):
+    out = torch.empty(N, 4)
+    for i in range(N):
+        for j in range(4):
+            out[i, j] = x[i].dot(w[:, j])
+    return out
+
+
+def multiplied_by_hand(x, w):
+    out = torch.zeros(N, 4)
+    for i in range(N):
+        for j in range(4):
+            for k in range(5):
+                out[i, j] += x[i, k] * w[k, j]
+    return out
+
+
+def two_fields(x, w):
+    out = torch.zeros(N, 2)
+    for i, row in enumerate(x):
+        out[i, 0] = row.mean()
+        out[i, 1] = (row * w[:, 0]).sum()
+    return out
+
+
+def symmetric(x, w):
+    out = torch.zeros(N, N)
+    for i in range(N):
+        for j in range(i, N):
+            out[i, j] = out[j, i] = (x[i] - x[j]).square().sum()
+    return out
+
+
+def summed_in_place(x, w):
+    total = torch.zeros(4)
+    for row in x:
+        total += (row @ w).relu()
+    return total
+
+
+def two_terms(x, w):
+    total = 1.5
+    for i in range(N):
+        total = total + x[i].abs().sum()
+        total = total - (x[i] @ w).mean()
+    return total
+
+
+def inner_sums(x, w):
+    out = []
+    for i in range(N):
+        total = 0
+        for k in range(5):
+            total += x[i, k] * w[k]
+        out.append(total.sigmoid())
+    return torch.stack(out, 1)
+
+
+def in_place_body(x, w):
+    out = []
+    for i in range(N):
+        y = x[i] @ w
+        y += y.sum()
+        y.relu_()
+        out.append(y)
+    return torch.stack(out)
+
+
+def two_results(x, w):
+    hidden = [(row @ w).tanh() for row in x]
+    return torch.stack(hidden), sum(h.sum() for h in hidden)
+
+
+def joined_and_listed(x, w):
+    hidden = [(row @ w).tanh() for row in x]
+    return torch.cat([h * 2 for h in hidden]), hidden[1], hidden[4]
+
+
+LOOPS = {
+    "stacked": lambda x, w: torch.stack([(x[i] @ w).tanh() for i in range(N)]),
+    "stacked last": lambda x, w: torch.stack([(row @ w).tanh() for row in x], -1),
+    "concatenated": lambda x, w: torch.cat([x[i : i + 1].exp() @ w for i in range(N)]),
+    "vstack": lambda x, w: torch.vstack([x[i].softmax(0) for i in range(N)]),
+    "hstack": lambda x, w: torch.hstack([x[i].exp().sum() for i in range(N)]),
+    "among others": lambda x, w: torch.cat([w[0], *(x[i] * 2 + 1 for i in range(N)), w[1]]),
+    "summed": lambda x, w: sum(F.mse_loss(x[i], w[:, 0]) for i in range(N)),
+    "listed": lambda x, w: [(x[i] @ w).tanh() * 2 for i in range(N)],
+    "backwards": lambda x, w: torch.stack([x[-i].sin() * 2 for i in range(1, N)]),
+    "every other": lambda x, w: torch.stack([x[i].sin() * 2 + 1 for i in range(1, N, 2)]),
+    "columns": lambda x, w: torch.stack([x[:, k].cumsum(0) * w[k, 0] for k in range(5)], 1),
+    "neighbours": lambda x, w: torch.stack([(x[i + 1] - x[i]).norm() for i in range(N - 1)]),
+    "windows": lambda x, w: torch.stack([x[i : i + 3].mean(0) for i in range(N - 2)]),
+    "strided slices": lambda x, w: torch.stack([x[i::3].exp().sum(0) for i in range(3)]),
+    "discounted": lambda x, w: sum(0.9**t * x[t] for t in range(1, N)),
+    "nested": lambda x, w: torch.stack([torch.stack([(a * b).sum() for b in w.T]) for a in x]),
+    "pairs": lambda x, w: sum((x[i] - x[j]).abs().mean() for i in range(N) for j in range(i)),
+    "invariant inside": lambda x, w: torch.stack([w.exp().t() @ x[i] for i in range(N)]),
+    "joined inside": lambda x, w: torch.stack([torch.cat([x[i], w[0]]).sigmoid() for i in range(N)]),
+    "two outputs": lambda x, w: torch.stack([x[i].max(0).values + x[i].argmin() for i in range(N)]),
+    "scalar of a wider type": lambda x, w: torch.stack([x[i, 0].double() * w[0] for i in range(N)]),
+    "counted": lambda x, w: sum(x[i].argmax() == x[i].abs().argmax() for i in range(N)),
+    **{
+        loop.__name__: loop
+        for loop in (
+            *(filled, filled_by_element, multiplied_by_hand, two_fields, symmetric, summed_in_place),
+            *(two_terms, inner_sums, in_place_body, two_results, joined_and_listed),
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_loop_is_batched(name):
+    assert_batched(LOOPS[name], randn(N, 5), randn(5, 4), by="vectorize-loop")

@@ -1,0 +1,90 @@
+"""What the patterns for loops, chunks and sibling linears have in common: from lanes to a match."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchtidy.analysis.pattern import Match
+from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.dataflow.lane_code import batched_code
+from torchtidy.dataflow.lane_cost import lane_cost
+from torchtidy.dataflow.lane_hazards import find_hazard
+from torchtidy.dataflow.lane_numerics import is_exact, random_op
+from torchtidy.dataflow.lanes import Kind, Lanes, lanes_of_kind
+from torchtidy.dataflow.pieces import READS
+from torchtidy.dataflow.regions import in_order, is_view
+
+# What shows up once in every iteration, and goes away with the loop.
+SYMPTOMS = ("hand-written-kernel", "needless-materialization", "repeated-computation", "scalar-reads", "split-cat")
+BASIS = "A few microseconds for each op that goes away, and the backward of the indexing"
+_FEWEST_LANES = 4
+
+
+@dataclass
+class HandEdit:
+    """Where the advised edit goes further than the pass, for the trial `batched_by_hand`."""
+
+    stacked: list[tuple[Value, ...]] = field(default_factory=list)  # parameters that become one
+    padded: list[Op] = field(default_factory=list)  # slices of many lengths, which a mask replaces
+
+
+def worth_batching(graph: Graph, kind: Kind) -> Iterator[Lanes]:
+    for lanes in lanes_of_kind(graph, kind):
+        if lanes.count < _FEWEST_LANES or lane_cost(lanes).objection or spans_training(lanes.body, graph):
+            continue
+        hazard = find_hazard(lanes)
+        if hazard is None or not hazard.carried:
+            yield lanes
+
+
+def spans_training(ops: Sequence[Op], graph: Graph) -> bool:
+    """A loop with a backward or an update in it is over mini-batches, which are apart on purpose."""
+    return any(op.phase in ("backward", "optimizer") for op in graph.ops[ops[0].index : ops[-1].index])
+
+
+def match_of(group: Sequence[Lanes], *, message: str, fix: str, more: Sequence[Op] = (), **fields: Any) -> Match:
+    """One match for lanes that belong to one loop. `more` are its other ops."""
+    ops = in_order([*more, *(op for lanes in group for op in (*lanes.ops, *reads_of(lanes)))])
+    is_random = any(map(random_op, group))
+    defaults = {
+        "count": max(lanes.count for lanes in group),
+        "safety": "changes-training" if is_random else "exact" if all(map(is_exact, group)) else "close",
+        "modelled_s": sum(lane_cost(lanes).saving_s for lanes in group),
+        "basis": BASIS,
+        "trial": "batched_by_hand" if is_random else None,
+        "details": HandEdit(),
+        "unreachable": graph_break(ops, group[0].like.graph),
+    }
+    return Match(message=message, fix=fix, ops=ops, **{**defaults, **fields})
+
+
+def fix_for(lanes: Lanes, otherwise: str) -> str:
+    code = batched_code(lanes)
+    return otherwise if code is None else str(code)
+
+
+def reads_of(lanes: Lanes) -> list[Op]:
+    """The ops that read the results into Python."""
+    return [user for value in lanes.loose for user in value.users if _is_read(user)]
+
+
+def graph_break(ops: Sequence[Op], graph: Graph) -> str | None:
+    """Why Dynamo gives no graph for the loop that these ops are in, if it does not."""
+    for op in graph.ops[ops[0].index : ops[-1].index + 1]:
+        is_index = op.name in READS and op.output.users and all(u.name == "select" for u in op.output.users)
+        if (_is_read(op) and not is_index) or op.name == "resolve_conj":
+            return "the loop reads tensor values into Python, so Dynamo gives no graph for it"
+    return None
+
+
+def op_names(group: Sequence[Lanes]) -> str:
+    """The work of one iteration, as a message names it."""
+    ops = [pack.ops[0] for lanes in group for pack in lanes.packs]
+    names = list(dict.fromkeys(f"`{op.name}`" for op in in_order(ops) if not is_view(op)))
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _is_read(op: Op) -> bool:
+    return op.name in READS or op.name == "is_nonzero"

@@ -1,0 +1,89 @@
+"""Tells the recording what the observer cannot see of a tensor: whose it is, and if it needs a gradient."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from torchtidy import compat
+from torchtidy.capture.observer import CannotObserve
+from torchtidy.capture.tracing import frames_from
+from torchtidy.dataflow.recording_notes import Known
+from torchtidy.source import is_library
+
+_MOST_TENSORS = 20_000
+
+
+class Introductions:
+    def __init__(self, mark: Callable[[Known, torch.Tensor], None]) -> None:
+        self._mark = mark
+        self._paths: dict[int, str] = {}
+        self._parameters: dict[int, torch.Tensor] = {}
+
+    def existing(self, tensors: Sequence[torch.Tensor]) -> None:
+        with compat.without_torch_function():
+            if not all(map(_is_describable, tensors)) and _has_busy_thread():
+                raise CannotObserve(
+                    "No dataflow was recorded: torch's observer can crash on a sparse CSR or nested tensor "
+                    "that another thread uses."
+                )
+            for tensor in [*filter(_is_remarkable, tensors)][:_MOST_TENSORS]:
+                self._introduce(tensor)
+        self.gradients()
+
+    def module(self, root: torch.nn.Module) -> str:
+        """Returns its path within the outermost module."""
+        if id(root) not in self._paths:
+            # Through torch's own methods, since a wrapper's override may gather shards.
+            named = torch.nn.Module.named_modules(root)
+            self._paths.update({id(module): path or type(root).__name__ for path, module in named})
+            with compat.without_torch_function():
+                for name, parameter in torch.nn.Module.named_parameters(root):
+                    self._introduce(parameter, name=name)
+                for name, buffer in torch.nn.Module.named_buffers(root):
+                    self._introduce(buffer, name=name, is_buffer=True)
+        return self._paths[id(root)]
+
+    def gradients(self) -> None:
+        with compat.without_torch_function():
+            for object_id, parameter in self._parameters.items():
+                if parameter.is_leaf and parameter.grad is not None and _is_describable(parameter.grad):
+                    self._mark(Known(gradient_of=object_id), parameter.grad)
+
+    def forget(self) -> None:
+        self._parameters.clear()
+
+    def _introduce(self, tensor: torch.Tensor, *, name: str = "", is_buffer: bool = False) -> None:
+        if not _is_describable(tensor):
+            return
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if is_parameter:
+            self._parameters[id(tensor)] = tensor
+        known = Known(
+            requires_grad=tensor.requires_grad,
+            is_plain=type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided,
+            is_parameter=is_parameter,
+            is_buffer=is_buffer,
+            object_id=id(tensor) if is_parameter else None,
+            name=name,
+        )
+        self._mark(known, tensor)
+
+
+def _is_describable(tensor: torch.Tensor) -> bool:
+    return tensor.layout in (torch.strided, torch.sparse_coo) and not tensor.is_nested
+
+
+def _is_remarkable(tensor: torch.Tensor) -> bool:
+    """Whether the observer alone would get it wrong. It takes a tensor without dims for a Python number."""
+    if type(tensor).__module__.startswith("torch._subclasses"):  # left behind by a compilation
+        return False
+    return type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.dim() == 0
+
+
+def _has_busy_thread() -> bool:
+    """Whether another thread runs the user's code, or waits in a pool to be given some."""
+    others = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+    files = {frame.f_code.co_filename for innermost in others for frame in frames_from(innermost)}
+    return any(not is_library(file) or "concurrent" in file for file in files)

@@ -1,0 +1,78 @@
+"""`torchtidy run`."""
+
+import argparse
+import sys
+
+from torchtidy.cli.options import add_report_options
+from torchtidy.errors import TorchtidyError
+
+DESCRIPTION = (
+    "Run a training script unchanged, profile its first steps, and report when it ends. "
+    "Options go before the script, and what follows it is the script's own."
+)
+EXAMPLES = """\
+torchtidy run train.py --epochs 1
+torchtidy run --steps 12 -o report.html train.py
+torchtidy run -o report.json -m package.train
+torchrun --nproc-per-node 8 -m torchtidy run -o reports/job.json train.py
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
+    parser.add_argument("--steps", type=int, metavar="N", help="stop the script after N steps (12 are enough)")
+    parser.add_argument("--skip", type=int, default=0, metavar="N", help="let N steps pass before profiling")
+    parser.add_argument("--no-benchmark", action="store_true", help="do not replay and time the fixes")
+    add_report_options(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    from torchtidy.analysis.settings import Settings
+    from torchtidy.capture.script import Script
+    from torchtidy.cli.delivery import Delivery
+
+    command = _command(args)
+    settings = Settings.load(args.select, args.ignore, args.threshold)
+    delivery = Delivery(args)
+    delivery.refuse_to_overwrite(command)
+    script = Script(command, is_module=args.module is not None, skip=args.skip, steps=args.steps)
+    stdout = sys.stdout  # the script may redirect it
+    code = script.run()
+    if script.session is None:
+        if code:
+            return code
+        raise TorchtidyError(f"{script.name} never imported torch, so there is nothing to report")
+
+    from torchtidy.capture.results import report_of, run_of
+
+    rank = script.session.rank
+    run = run_of(script.session, script.name)
+    if code:
+        run.warnings.append(f"The script failed with exit code {code}. This covers what ran before that.")
+    # A failed rank must end soon, since the others may be waiting for it.
+    benchmark = not args.no_benchmark and not (code and rank)
+    try:
+        report = report_of(run, settings, rank, benchmark=benchmark)
+        show = rank is None or rank.number == 0
+        gate = delivery.deliver(report, stream=stdout, rename=rank.own if rank else str, show=show)
+    except TorchtidyError as error:
+        if not code:
+            raise
+        print(f"torchtidy: error: {error}", file=sys.stderr)
+        return code
+    return code or gate
+
+
+def _command(args: argparse.Namespace) -> list[str]:
+    command = [*(args.module or ()), *args.script]
+    if command[:1] == ["--"]:
+        del command[0]
+    if not command:
+        raise TorchtidyError("name a script, or a module after -m (see torchtidy run --help)")
+    if args.steps is not None and args.steps < 1:
+        raise TorchtidyError(f"--steps must be 1 or more, not {args.steps}")
+    if args.skip < 0:
+        raise TorchtidyError(f"--skip must be 0 or more, not {args.skip}")
+    return command

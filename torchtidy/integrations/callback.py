@@ -1,0 +1,59 @@
+"""What the callbacks for training frameworks share."""
+
+import os
+
+from torchtidy.analysis.settings import Settings, Slugs
+from torchtidy.capture.results import report_of, run_of
+from torchtidy.capture.session import Session, check_skip
+from torchtidy.integrations.outlet import Outlet, never_raising
+from torchtidy.report.report import Report
+
+
+class ProfilingCallback:
+    def __init__(
+        self,
+        *paths: str | os.PathLike[str],
+        skip: int = 0,
+        benchmark: bool = True,
+        show: bool = True,
+        select: Slugs | None = None,
+        ignore: Slugs | None = None,
+        threshold: float | str | None = None,
+    ) -> None:
+        """Print a report once enough steps have run, and save it to each of `paths`. It stays in `report`."""
+        self.report: Report | None = None
+        self._outlet = Outlet(paths, show=show)
+        self._settings = Settings.load(select, ignore, threshold)
+        self._skip = check_skip(skip)
+        self._benchmark = benchmark
+        self._session: Session | None = None
+        self._source = ""
+
+    def __getstate__(self) -> dict[str, object]:
+        """A trainer is pickled along with a model that refers to it."""
+        return vars(self) | {"_session": None, "report": None}
+
+    def _start(self, source: str) -> None:
+        self._abandon()
+        self._source = source
+        self._session = Session(skip=self._skip)
+        self._session.open(detect_steps=False)
+
+    def _step(self) -> None:
+        if self._session is not None:
+            self._session.step()
+            if self._session.has_enough:
+                self._finish()
+
+    def _finish(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            with never_raising():
+                run = run_of(session, self._source)
+                self.report = report_of(run, self._settings, session.rank, benchmark=self._benchmark)
+                self._outlet.deliver(self.report, session.rank)
+
+    def _abandon(self) -> None:
+        session, self._session = self._session, None
+        if session is not None:
+            session.close(interrupted=True)

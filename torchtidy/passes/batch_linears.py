@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from torchtidy.dataflow.graph import Graph
+from torchtidy.dataflow.lanes import Lanes, lanes_of_kind
+from torchtidy.passes.base import Case, Pass
+
+if TYPE_CHECKING:
+    from torchtidy.passes.editor import Editor
+
+
+class BatchLinears(Pass[Lanes]):
+    """Runs sibling linear layers as one product, with their weights stacked on each call.
+
+    ## Rewrites
+
+    - Linears on one input become one wide linear, and linears on inputs of one shape become one `baddbmm`.
+      `x @ weight` and `addmm` count as linears.
+    - What the siblings do alike before and after is batched with them, so many small MLPs or attention heads
+      become one.
+    - The parameters stay where they are. A head whose result goes unused keeps its `None` gradient.
+
+    Stacking the weights once, in the module, gains more: it saves the copy, and gives the optimizer fewer tensors.
+
+    ## Declines
+
+    - The layers are large enough to hide their overhead, as the query, key and value of a transformer are.
+      Close calls are timed.
+    - A weight or an input changes in place between the first layer and the last.
+    - The siblings draw random numbers, unless `allow_random=True`, or run under autocast.
+    - They have several results that are used one by one, so that an unused head could not be told.
+    """
+
+    name = "batch-linears"
+    safety = "close"
+
+    def find(self, graph: Graph) -> list[Lanes]:
+        return lanes_of_kind(graph, "linears")
+
+    def apply(self, match: Lanes, edit: Editor) -> None:
+        from torchtidy.passes.batching.apply import batch_lanes
+
+        batch_lanes(match, edit)
+
+    def cases(self) -> list[Case]:
+        return [
+            Case("8 heads on one input", _on_one_input, ((32, 64), *[(4, 64), (4,)] * 8)),
+            Case("64 heads on one input", _on_one_input, ((256, 128), *[(8, 128), (8,)] * 64)),
+            Case("16 series, a layer each", _on_each_row, ((16, 32, 32), *[(12, 32), (12,)] * 16)),
+            Case("160 series, a layer each", _on_each_row, ((160, 32, 32), *[(12, 32), (12,)] * 160)),
+        ]
+
+
+def _on_one_input(features: Any, *parameters: Any) -> Any:
+    import torch
+
+    layers = zip(parameters[::2], parameters[1::2], strict=True)
+    return torch.cat([torch.nn.functional.linear(features, *layer) for layer in layers], 1)
+
+
+def _on_each_row(series: Any, *parameters: Any) -> Any:
+    import torch
+
+    layers = zip(series, parameters[::2], parameters[1::2], strict=True)
+    return torch.stack([torch.nn.functional.linear(*layer) for layer in layers])

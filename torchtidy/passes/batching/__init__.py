@@ -1,0 +1,1 @@
+"""Emits the batched form of repeated work, for `vectorize-loop`, `batch-chunk-ops` and `batch-linears`."""

@@ -1,0 +1,163 @@
+"""Rewrites one set of lanes."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from torchtidy.dataflow.columns import Column, Indexed, Joined, Stacked
+from torchtidy.dataflow.graph import Op, Value
+from torchtidy.dataflow.lane_cost import lane_cost
+from torchtidy.dataflow.lane_hazards import find_hazard, place_of
+from torchtidy.dataflow.lane_numerics import find_doubt, is_exact, random_op
+from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.stores import Stores
+from torchtidy.passes.base import Declined, NotFaster
+from torchtidy.passes.batching.emitter import Emitter
+from torchtidy.passes.batching.indexing import Spread
+from torchtidy.passes.batching.runtime import stack_watched, unbind_watched
+from torchtidy.passes.batching.shapes import Batch, aligned, cast, constant, expand, on_device, reshape
+from torchtidy.passes.editor import Editor
+from torchtidy.passes.substitution import same_strides
+
+
+def batch_lanes(lanes: Lanes, edit: Editor) -> None:
+    """Emit the batched work, unless something is in its way or it would not pay."""
+    if hazard := find_hazard(lanes):
+        raise Declined(hazard.reason)
+    cost = lane_cost(lanes)
+    if cost.objection:
+        raise NotFaster(cost.objection)
+    if doubt := find_doubt(lanes):
+        raise Declined(doubt)
+    if (draw := random_op(lanes)) and not edit.allow_random:
+        raise Declined(f"`{draw.name}` would draw other random numbers; allow_random=True permits that")
+    if not is_exact(lanes):
+        edit.inexact()
+    rewrite = _Rewrite(lanes, edit)
+    rewrite.run()
+    vmapped = ", ".join(dict.fromkeys(rewrite.emitter.vmapped))
+    edit.note(f"{lanes.count} iterations run as one" + (f", with vmap for {vmapped}" if vmapped else ""))
+    can_measure = draw is None and lanes.body[0].output.device != "meta"
+    if can_measure and (vmapped or not cost.is_sure_gain):
+        edit.require_faster()
+
+
+class _Rewrite:
+    def __init__(self, lanes: Lanes, edit: Editor) -> None:
+        self.lanes, self.edit = lanes, edit
+        self.emitter = Emitter(edit)
+        self._done: set[Value] = set()
+
+    def run(self) -> None:
+        for anchor, emit in sorted(self._ends(), key=lambda end: end[0].index):
+            self.edit.before(anchor)
+            emit()
+        for op in self.lanes.body:
+            if op.writes or op.random:
+                self.edit.erase(op)
+
+    def _ends(self) -> Iterator[tuple[Op, Callable[[], None]]]:
+        for column in self.lanes.loose_columns:
+            yield self.lanes.ready_at(column), partial(self._hand_out, column)
+        for column in self.lanes.joins:
+            yield column.ops[-1], partial(self._join, column)
+        for group in self.lanes.stores:
+            yield max(group.ops, key=lambda op: op.index), partial(self._store, group)
+
+    def _join(self, column: Column) -> None:
+        assert isinstance(column.form, Joined)
+        self.emitter.prepare(column.children)
+        old, new = column.first, self.emitter.join(column.form, ())
+        if new.shape == old.shape and not same_strides(old, new):
+            # The join was a copy too, and what follows was written for its layout.
+            new = self.edit.call("contiguous", new)
+        self.edit.replace(old, new)
+
+    def _hand_out(self, column: Column) -> None:
+        witness = self._watch_operands()
+        self.emitter.prepare([column])
+        batch = self.emitter.batches[column].value
+        if witness is not None and batch.requires_grad:
+            results = self.edit.function(unbind_watched, batch, witness)
+        else:
+            results = self.edit.call_many("unbind.int", batch)
+        for old, new in zip(column.items, results, strict=True):
+            if old in self.lanes.loose and old not in self._done:
+                self._done.add(old)
+                self.edit.replace(old, new)
+
+    def _watch_operands(self) -> Value | None:
+        """Results that are handed out one by one may go unused, and their own operands then get no gradient."""
+        lanes = self.lanes
+        stacks = [column for column in lanes.columns if isinstance(column.form, Stacked) and column.first.requires_grad]
+        if not stacks or not any(value.requires_grad for value in lanes.loose):
+            return None
+        reordered = any(
+            isinstance(column.form, Indexed) and column.form.rows not in (None, list(range(lanes.count)))
+            for column in lanes.columns
+        )
+        one_to_one = all(len(column.items) == lanes.count for column in (*stacks, *lanes.loose_columns))
+        if len(lanes.loose_columns) + len(lanes.joins) + len(lanes.stores) > 1 or reordered or not one_to_one:
+            raise Declined("a result that goes unused would give its weights zero gradients in place of None")
+        *values, witness = self.edit.function(stack_watched, *(list(column.items) for column in stacks))
+        self.emitter.batches.update(zip(stacks, map(Batch, values), strict=True))
+        return witness
+
+    def _store(self, group: Stores) -> None:
+        edit, base = self.edit, group.target.pieces[0].base
+        self.emitter.prepare(group.children)
+        source = self.emitter.operand(group.source, base)
+        if isinstance(source, Batch) and source.value.storage == base.storage:
+            source = Batch(edit.call("clone", source.value))
+        target = self.emitter.spread(group.target, base)
+        if target.is_grid:
+            self._update(group.update, target, source)
+        elif group.update == "copy_":
+            self._scatter(group, target, source)
+        elif group.update in ("add_", "sub_"):
+            self._accumulate(group, target, source)
+        else:
+            raise Declined("the loop scales pieces that do not form a grid")
+
+    def _update(self, update: str, target: Spread, source: Batch | Value | float) -> None:
+        if isinstance(source, Batch):
+            grid = target.view.shape[: len(target.indices)]
+            padding = [1] * (len(target.piece_shape) - len(source.shape))
+            source = reshape(self.edit, source.value, (*grid, *padding, *source.shape))
+            source = on_device(self.edit, source, target.view.device)
+        if update != "copy_":
+            self.edit.call(f"{update}.Tensor", target.view, source)
+        else:
+            self.edit.call("copy_" if isinstance(source, Value) else "fill_.Scalar", target.view, source)
+
+    def _scatter(self, group: Stores, target: Spread, source: Batch | Value | float) -> None:
+        if not target.indices:
+            raise Declined("each iteration overwrites the same elements")
+        values = self._values(source, target)
+        if not group.target.indices:
+            dims = group.target.varying_dims
+            kept = list({place_of(piece, dims): at for at, piece in enumerate(group.target.pieces)}.values())
+            if len(kept) < len(group.lanes):
+                target = Spread(target.view, [[index[at] for at in kept] for index in target.indices])  # type: ignore[index]
+                if isinstance(source, Batch):
+                    values = self.edit.call("index_select", values, 0, constant(self.edit, kept, "int64", values.device))
+        self.edit.call("index_put_", target.view, target.index_tensors(self.edit), values)
+
+    def _accumulate(self, group: Stores, target: Spread, source: Batch | Value | float) -> None:
+        edit, values = self.edit, self._values(source, target)
+        if group.update == "sub_":
+            values = edit.call("neg", values)
+        if target.indices:
+            edit.call("index_put_", target.view, target.index_tensors(edit), values, True)
+            return
+        if not isinstance(source, Batch):
+            values = expand(edit, values, (len(group.lanes), *values.shape))
+        edit.call("add_.Tensor", target.view, edit.call("sum.dim_IntList", values, [0], dtype=values.dtype))
+
+    def _values(self, source: Batch | Value | float, target: Spread) -> Value:
+        """The source in the target's dtype and on its device, as `index_put_` wants it."""
+        view = target.view
+        if isinstance(source, Batch):
+            source = aligned(self.edit, source, len(target.piece_shape))
+        if not isinstance(source, Value):
+            return constant(self.edit, source, view.dtype, view.device)
+        return cast(self.edit, on_device(self.edit, source, view.device), view.dtype)

@@ -1,0 +1,186 @@
+"""How to run an op for all lanes at once. A rule returns None for what it does not cover, and `vmap` takes that."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchtidy.dataflow.graph import Op, Value
+from torchtidy.dataflow.regions import RESHAPES, TRANSPOSES, kind, permutation
+from torchtidy.passes.batching.shapes import (
+    Batch,
+    aligned,
+    cast,
+    expand,
+    in_every_lane,
+    on_device,
+    permute,
+    reshape,
+)
+from torchtidy.passes.editor import Editor
+from torchtidy.passes.spelling import operator_for
+
+Arguments = dict[str, Any]
+Result = Value | tuple[Value, ...] | None
+Rule = Callable[[Editor, Op, Arguments], Result]
+
+RULES: dict[str, Rule] = {}
+
+# Elementwise, though not tagged so in every version of torch.
+_ELEMENTWISE = frozenset(
+    "__and__ __or__ __xor__ celu clamp clip elu floor_divide gelu hardsigmoid hardswish hardtanh leaky_relu "
+    "log_sigmoid masked_fill mish relu relu6 rsub selu silu softplus square threshold where".split()
+)
+_ALONG_DIMS = (
+    "all amax amin any argmax argmin argsort count_nonzero cummax cummin cumprod cumsum glu linalg_vector_norm "
+    "log_softmax logcumsumexp logsumexp max mean min nanmean nansum norm prod softmax sort std std_mean sum topk "
+    "var var_mean"
+)
+_OVER_ALL_DIMS = {"sum": "sum.dim_IntList", "mean": "mean.dim"}
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def rule_for(op: Op) -> Rule | None:
+    name = functional_name(op)
+    if name in RULES:
+        return RULES[name]
+    tagged = "::" not in name and torch.Tag.pointwise in operator_for(op.name, op.overload).tags
+    return elementwise if not op.random and (tagged or kind(op) in _ELEMENTWISE) else None
+
+
+def functional_name(op: Op) -> str:
+    return op.name.removesuffix("_") if op.writes else op.name
+
+
+def lane_count(args: Arguments) -> int:
+    operands = (item for given in args.values() for item in (given if isinstance(given, list) else [given]))
+    return next(operand.count for operand in operands if isinstance(operand, Batch))
+
+
+def call(edit: Editor, op: Op, args: Arguments) -> tuple[Value, ...]:
+    """The op on other arguments, out of place."""
+    args = {name: given.value if isinstance(given, Batch) else given for name, given in args.items()}
+    if op.writes or isinstance(args.get("other"), Value) != isinstance(op.args.get("other"), Value):
+        overload = ".Tensor" if not op.writes and op.overload == "Scalar" else ""
+        return edit.call_many(functional_name(op) + (overload or f".{op.overload}"), **args)
+    return edit.repeat(op, **args)
+
+
+def only_first(args: Arguments) -> Batch | None:
+    """The first argument, if it is the only one that differs between lanes."""
+    first, *rest = args.values()
+    return first if isinstance(first, Batch) and not any(isinstance(given, Batch) for given in rest) else None
+
+
+def elementwise(edit: Editor, op: Op, args: Arguments) -> Result:
+    if len(op.outputs) != 1 or op.args.get("memory_format") not in (None, "preserve_format", "contiguous_format"):
+        return None
+    if kind(op) == "masked_fill" and isinstance(args["value"], Batch):
+        return None
+    dtype = _promoted(op, args)
+    ready = dict(args)
+    for name, given in args.items():
+        if isinstance(given, Batch):
+            given = on_device(edit, aligned(edit, given, op.output.ndim), op.output.device)
+        if isinstance(given, Value):
+            ready[name] = cast(edit, given, dtype) if dtype and given.dtype != "bool" else given
+    (result,) = call(edit, op, ready)
+    return cast(edit, result, op.output.dtype)
+
+
+def _promoted(op: Op, args: Arguments) -> str | None:
+    """The dtype to compute in, where it would change: 0-d tensors count for less in promotion than their batch."""
+    operands = [value for value in op.inputs if value.dtype != "bool"]
+    batches_scalars = any(isinstance(given, Batch) and not given.shape for given in args.values())
+    if not batches_scalars or len({value.dtype for value in operands}) < 2:
+        return None
+    if len(operands) > 2 or op.output.dtype != "bool" and not op.writes:
+        return op.output.dtype
+    first, second = (torch.empty([1] * value.ndim, dtype=getattr(torch, value.dtype), device="meta") for value in operands)
+    return str(torch.result_type(first, second)).removeprefix("torch.")
+
+
+@rule("alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "ones_like", "zeros_like", "full_like")
+def _unary(edit: Editor, op: Op, args: Arguments) -> Result:
+    if op.args.get("memory_format") not in (None, "preserve_format", "contiguous_format"):
+        return None
+    if not isinstance(args["self"], Batch):
+        return None
+    return call(edit, op, args)
+
+
+@rule("dropout", "tril", "triu")
+def _over_last_dims(edit: Editor, op: Op, args: Arguments) -> Result:
+    return call(edit, op, args)
+
+
+@rule(*RESHAPES, "ravel")
+def _reshape(edit: Editor, op: Op, args: Arguments) -> Result:
+    source = args["self"]
+    if op.overload == "dtype":
+        return None
+    count = lane_count(args)
+    return reshape(edit, in_every_lane(edit, source, count), (count, *op.output.shape))
+
+
+@rule("expand", "expand_as", "broadcast_to")
+def _expand(edit: Editor, op: Op, args: Arguments) -> Result:
+    source = args["self"]
+    if isinstance(source, Batch):
+        source = aligned(edit, source, op.output.ndim)
+    return expand(edit, source, (lane_count(args), *op.output.shape))
+
+
+@rule(*TRANSPOSES)
+def _transpose(edit: Editor, op: Op, args: Arguments) -> Result:
+    return permute(edit, args["self"].value, [0, *(dim + 1 for dim in permutation(op))])
+
+
+@rule(*_ALONG_DIMS.split(), "slice", "narrow", "select")
+def _along_dims(edit: Editor, op: Op, args: Arguments) -> Result:
+    source = only_first(args)
+    if source is None or "other" in args:
+        return elementwise(edit, op, args)
+    dims, rank = args.get("dim"), len(source.shape)
+    if not rank:
+        return None
+    if isinstance(dims, int):
+        return call(edit, op, {**args, "dim": dims % rank + 1})
+    if dims:
+        return call(edit, op, {**args, "dim": [dim % rank + 1 for dim in dims]})
+    if op.overload == "default" and op.name in _OVER_ALL_DIMS:
+        return edit.call(_OVER_ALL_DIMS[op.name], source.value, list(range(1, rank + 1)), dtype=args["dtype"])
+    if op.name in ("amax", "amin", "linalg_vector_norm", "mean", "std", "sum", "var") and "dim" in args:
+        return call(edit, op, {**args, "dim": list(range(1, rank + 1))})
+    return None
+
+
+@rule("cosine_similarity")
+def _cosine_similarity(edit: Editor, op: Op, args: Arguments) -> Result:
+    rank = op.output.ndim + 1
+    if any(not value.ndim for value in op.inputs):
+        return None
+    ready = {name: aligned(edit, given, rank) if isinstance(given, Batch) else given for name, given in args.items()}
+    return call(edit, op, {**ready, "dim": args["dim"] % rank + 1})
+
+
+@rule("cat", "concat", "concatenate", "stack")
+def _join(edit: Editor, op: Op, args: Arguments) -> Result:
+    count = lane_count(args)
+    tensors = [in_every_lane(edit, operand, count) for operand in args["tensors"]]
+    return edit.repeat(op, tensors=tensors, dim=args["dim"] % op.output.ndim + 1)
+
+
+@rule("embedding")
+def _embedding(edit: Editor, op: Op, args: Arguments) -> Result:
+    # Scaling by frequency counts within one call, and a sparse gradient lists its rows in call order.
+    if isinstance(args["weight"], Batch) or args["scale_grad_by_freq"] or args["sparse"]:
+        return None
+    return call(edit, op, args)
