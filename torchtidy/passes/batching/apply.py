@@ -54,6 +54,9 @@ class _Rewrite:
         for op in self.lanes.body:
             if op.writes or op.random:
                 self.edit.erase(op)
+        # Said outright, so that the same selects are not also turned into an `unbind`.
+        for op in self.edit.edits.dead().intersection(self.lanes.cuts):
+            self.edit.erase(op)
 
     def _ends(self) -> Iterator[tuple[Op, Callable[[], None]]]:
         for column in self.lanes.loose_columns:

@@ -19,6 +19,7 @@ from torchtidy.passes.batching.shapes import (
     move_dim,
     on_device,
     reshape,
+    stack,
 )
 from torchtidy.passes.editor import Editor
 from torchtidy.passes.metadata import is_symbolic, leaves, mapped
@@ -76,7 +77,7 @@ class Emitter:
                 self._packs[form] = self._pack(form)
             value = self._packs[form][form.ops[0].outputs.index(column.first)]
         else:
-            value = self.edit.call("stack", list(column.items))
+            value = stack(self.edit, column.items)
         lane = column.first
         if (value.shape, value.dtype, value.device) != ((count, *lane.shape), lane.dtype, lane.device):
             raise Declined(f"`{lane.producer.name}` gives another shape or dtype when it is batched")

@@ -16,6 +16,7 @@ from torchtidy.passes.batching.shapes import (
     on_device,
     permute,
     reshape,
+    unpermuted,
 )
 from torchtidy.passes.editor import Editor
 from torchtidy.passes.spelling import operator_for
@@ -91,8 +92,13 @@ def elementwise(edit: Editor, op: Op, args: Arguments) -> Result:
             given = on_device(edit, aligned(edit, given, op.output.ndim), op.output.device)
         if isinstance(given, Value):
             ready[name] = cast(edit, given, dtype) if dtype and given.dtype != "bool" else given
+    # With one tensor the order of dims is of no account, and the permutations around the op can cancel.
+    tensors = [name for name, given in ready.items() if isinstance(given, Value)]
+    order = list(range(op.output.ndim + 1))
+    if len(tensors) == 1:
+        ready[tensors[0]], order = unpermuted(edit, ready[tensors[0]])
     (result,) = call(edit, op, ready)
-    return cast(edit, result, op.output.dtype)
+    return permute(edit, cast(edit, result, op.output.dtype), order)
 
 
 def _promoted(op: Op, args: Arguments) -> str | None:

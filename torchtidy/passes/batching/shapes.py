@@ -34,13 +34,30 @@ def expand(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
 
 
 def permute(edit: Editor, value: Value, order: Sequence[int]) -> Value:
-    return value if list(order) == sorted(order) else edit.call("permute", value, list(order))
+    source, earlier = unpermuted(edit, value)
+    order = [earlier[dim] for dim in order]
+    return source if order == sorted(order) else edit.call("permute", source, order)
+
+
+def unpermuted(edit: Editor, value: Value) -> tuple[Value, list[int]]:
+    """What the value is a permutation of, and which, if this rewrite made it so."""
+    op = value.producer
+    if op is not None and op.name == "permute" and op in edit.edits.emitted:
+        return op.args["self"], op.args["dims"]
+    return value, list(range(value.ndim))
 
 
 def move_dim(edit: Editor, value: Value, source: int, destination: int) -> Value:
     order = [dim for dim in range(value.ndim) if dim != source]
     order.insert(destination, source)
     return permute(edit, value, order)
+
+
+def stack(edit: Editor, values: Sequence[Value]) -> Value:
+    """Through `cat` and a view, whose backward gives each weight a dense gradient that it can keep uncopied."""
+    if not values[0].ndim or not values[0].is_parameter:
+        return edit.call("stack", list(values))
+    return reshape(edit, edit.call("cat", list(values)), (len(values), *values[0].shape))
 
 
 def cast(edit: Editor, value: Value, dtype: str) -> Value:
