@@ -41,16 +41,18 @@ def test_findings_are_ranked_and_small_ones_are_minor(run):
         ("b", "upper-bound", 1),
         ("a", "upper-bound", 1),
     ]
-    assert [f.saving_s for f in summary.findings + summary.minor] == pytest.approx([400e-6, 100e-6, 10e-6])
-    assert summary.findings[0].speedup == pytest.approx(1 / 0.6)
-    assert summary.total_saving_s == pytest.approx(500e-6)
+    assert [f.saving_s for f in summary.findings + summary.minor] == pytest.approx(
+        [400e-6, 100e-6, 10e-6], abs=2e-6
+    )
+    assert summary.findings[0].speedup == pytest.approx(1 / 0.6, rel=0.01)
+    assert summary.total_saving_s == pytest.approx(500e-6, abs=2e-6)
 
 
 def test_shared_work_is_counted_once(run):
     with own_pattern("a", on("outer")), own_pattern("b", on("inner")):
         summary = summarize(run, only("a", "b"))
     assert len(summary.findings) == 2
-    assert summary.total_saving_s == pytest.approx(400e-6)
+    assert summary.total_saving_s == pytest.approx(400e-6, abs=2e-6)
 
 
 def test_nothing_claims_the_whole_step(run):

@@ -82,9 +82,16 @@ def test_shared_work_is_not_predicted_twice():
     assert compare(before, summary()).predicted_s == 0.025
 
 
-def test_a_finding_that_became_minor_is_not_gone():
-    (change,) = compare(summary(finding()), summary(minor=[finding(saving_s=0.001)])).changes
-    assert change.status == "changed"
+@pytest.mark.parametrize(("left_s", "status"), [(0.0015, "changed"), (0.0001, "gone")])
+def test_a_finding_that_became_minor_is_gone_once_only_a_remnant_is_left(left_s, status):
+    before, after = summary(finding(saving_s=0.01)), summary(minor=[finding(saving_s=left_s)])
+    assert [change.status for change in compare(before, after).changes] == [status]
+
+
+def test_a_baseline_does_not_excuse_a_negligible_match_that_has_grown():
+    grown = finding(saving_s=0.04)
+    baseline = summary(minor=[finding(saving_s=0.0001)])
+    assert failures(summary(grown), above=None, baseline=baseline) == [grown]
 
 
 def test_a_slower_run_on_another_device_is_called_that():
@@ -108,6 +115,8 @@ def test_the_gate_takes_each_findings_share_of_the_step():
 def test_a_baseline_excuses_each_known_finding_once():
     baseline = summary(finding(line=10), minor=[finding("b", saving_s=0.001)])
     copy = finding(line=80, function="decode")
-    report = summary(finding(line=15), copy, finding("b"), minor=[finding("c", saving_s=0.001)])
+    report = summary(
+        finding(line=15), copy, finding("b", saving_s=0.003), minor=[finding("c", saving_s=0.001)]
+    )
     assert failures(report, above=None, baseline=baseline) == [copy]
     assert failures(report, above=0.5, baseline=baseline) == []

@@ -61,7 +61,7 @@ class Finding(Struct, kw_only=True):
     graph_after: str | None = None
     benchmark: Benchmark | None = None
     bench_command: str | None = None
-    subgraph: str | None = None  # the matched ops, encoded for `torchtidy bench --report`
+    subgraph: str | None = None  # the matched ops, encoded for `torchtidy bench --shapes`
 
     spans: list[tuple[float, float]] = []  # where it lies in the report's step view: start and length
     ranks: list[int] = []

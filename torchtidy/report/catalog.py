@@ -61,7 +61,7 @@ def cuda_note(name: str, findings: Iterable[Finding]) -> str:
     """Whether this report holds a GPU timing of the pass."""
     for finding in findings:
         replay = finding.benchmark
-        if finding.fix_pass == name and replay and replay.on_cuda and replay.pass_after_s is not None:
+        if finding.fix_pass == name and replay and replay.on_cuda and replay.checked:
             return f"The pass was measured on CUDA ({replay.device}) at the run's shapes. For these cases:"
     return "In this report the pass was not measured on CUDA. To time these cases on a GPU:"
 

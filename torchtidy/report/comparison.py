@@ -6,7 +6,7 @@ from typing import Literal
 
 from torchtidy.analysis.finding import Finding
 from torchtidy.analysis.summary import Summary
-from torchtidy.report.pairing import pair_up
+from torchtidy.report.pairing import counterparts
 
 Status = Literal["gone", "new", "changed", "same", "not checked"]
 _ORDER: tuple[Status, ...] = ("gone", "new", "changed", "same", "not checked")
@@ -49,7 +49,7 @@ class Comparison:
 
 def compare(before: Summary, after: Summary) -> Comparison:
     """A minor finding takes part only as the other half of a pair."""
-    pairs = pair_up(before.findings + before.minor, after.findings + after.minor)
+    pairs = counterparts(before, after)
     paired = {id(finding) for pair in pairs for finding in pair}
     major = {id(finding) for finding in before.findings + after.findings}
     unchecked = {skipped.pattern for skipped in after.skipped}

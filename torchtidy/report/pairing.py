@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 
 from torchtidy.analysis.finding import Finding
+from torchtidy.analysis.summary import Summary
 from torchtidy.report.wording import file_name, short_path, statement
 
 Pair = tuple[Finding, Finding]
@@ -19,6 +20,22 @@ _SIGNS: tuple[Callable[[Finding], Hashable], ...] = (
     lambda it: (it.function, file_name(it.file)),
 )
 _SIMILAR = 0.6
+_REMNANT = 0.1
+
+
+def counterparts(before: Summary, after: Summary) -> list[Pair]:
+    """The pairs between two reports.
+
+    Minor findings take part, so that noise around the threshold makes nothing new or gone. One that is a mere
+    remnant of its partner does not: there a slowdown really came or went.
+    """
+    major = {id(finding) for finding in before.findings + after.findings}
+
+    def is_remnant(small: Finding, large: Finding) -> bool:
+        return id(small) not in major and id(large) in major and small.saving_s < _REMNANT * large.saving_s
+
+    pairs = pair_up(before.findings + before.minor, after.findings + after.minor)
+    return [(old, new) for old, new in pairs if not (is_remnant(old, new) or is_remnant(new, old))]
 
 
 def pair_up(before: Sequence[Finding], after: Sequence[Finding]) -> list[Pair]:
