@@ -7,11 +7,12 @@ import numpy as np
 
 from torchtidy.analysis.finding import Finding
 from torchtidy.analysis.pattern import Skip
-from torchtidy.analysis.ranks import ALL_KERNELS, MOST_ACTIVITIES, ONE_KERNEL
+from torchtidy.analysis.ranks import ALL_KERNELS, MOST_ACTIVITIES, ONE_KERNEL, OUTSIDE_OPS
 from torchtidy.analysis.ranks_job import Floats, Job, JobPattern
 from torchtidy.trace.frames import parse_frame
 
 _NOISE = 0.01  # of a step
+_SCHEDULING_S = 0.01  # how long the system may keep a busy process off its core
 _ENOUGH_STEPS = 3
 _WORTH_NAMING = 0.25  # of the delay
 _MOST_NAMED = 8
@@ -62,10 +63,12 @@ class Straggler(JobPattern):
             )
         late, lead_s = _latest_ranks(job)
         alone_s = _waited_for_alone_s(job, late)
-        savings_s = np.minimum(job.waits.per_step(alone_s), lead_s)
+        savings_s = np.minimum(job.waits.per_step(alone_s), lead_s)[~np.isnan(lead_s)]
+        steps = len(savings_s)
+        if not steps:
+            return
         saving_s = float(np.median(savings_s))
-        is_steady = np.quantile(savings_s, 0.25, method="lower") >= saving_s / 4
-        if saving_s < _NOISE * job.step_time_s or not is_steady:
+        if saving_s < _NOISE * job.step_time_s or not _lasts(savings_s, job):
             return
 
         ranks = [job.rows[index].rank for index in late]
@@ -73,12 +76,13 @@ class Straggler(JobPattern):
         function = _excess([each.functions_s for each in job.recordings], late, saving_s)
         frame = parse_frame(function.name) if function else None
         times_last = int((alone_s > 0).sum())
-        steps = job.waits.step_count
-        excess = activity or function
+        excess = activity
+        if function and frame and (activity is None or activity.name == OUTSIDE_OPS):
+            excess = function._replace(name=f"`{frame.function}`")
         message = (
             f"{_subject(ranks)} last to {times_last:,} of {len(alone_s):,} collectives, which holds every "
             f"other rank up by {_ms(saving_s)}. {_doing(excess) if excess else _lead_up(job, alone_s)}"
-            f"{_caveat(job, late, saving_s)}"
+            f"{_caveat(job, late, saving_s, steps)}"
         )
         yield Finding(
             pattern=self.slug,
@@ -92,7 +96,7 @@ class Straggler(JobPattern):
             function=frame.function if frame else None,
             line_is_exact=False,
             count=round(times_last / steps, 2),
-            cost_s=float(np.median(np.delete(job.step_waits_s, late, axis=0))),
+            cost_s=float(np.nanmedian(np.delete(job.typical_waits_s, late))),
             saving_s=saving_s,
             saving_range_s=(max(float(savings_s.min()), 0.0), float(savings_s.max())) if steps > 1 else None,
             estimate="modelled",
@@ -103,14 +107,26 @@ class Straggler(JobPattern):
 
 def _latest_ranks(job: Job) -> tuple[list[int], Floats]:
     """The few ranks that wait clearly less than the rest, and by how much in each step."""
-    waits_s = job.step_waits_s
-    compared = np.flatnonzero(~np.isnan(job.waits.seconds).all(axis=1))
-    typical_s = np.median(waits_s, axis=1)
+    waits_s, typical_s = job.step_waits_s, job.typical_waits_s
+    compared = np.flatnonzero(~np.isnan(typical_s))
     order = compared[np.argsort(typical_s[compared], kind="stable")]
     gaps_s = np.diff(typical_s[order])[: len(order) // 2]
     count = int(np.argmax(gaps_s >= gaps_s.max() / 2)) + 1
-    lead_s = waits_s[order[count:]].min(axis=0) - waits_s[order[:count]].max(axis=0)
+    lead_s = np.fmin.reduce(waits_s[order[count:]]) - np.fmax.reduce(waits_s[order[:count]])
     return sorted(order[:count].tolist()), lead_s
+
+
+def _lasts(savings_s: Floats, job: Job) -> bool:
+    """Whether the lead is more than chance: in every step, some rank has to be last."""
+    typical_s, steps = np.median(savings_s), len(savings_s)
+    if np.quantile(savings_s, 0.25, method="lower") < typical_s / 4:
+        return False
+    if typical_s > _SCHEDULING_S or any(row.kernels for row in job.rows):
+        return True
+    # Ranks on CPUs jitter by this much, so the lead must pass Student's test at about 99%.
+    return steps > 1 and bool(
+        savings_s.mean() > (2.6 + 29 / (steps - 1) ** 2) * savings_s.std(ddof=1) / np.sqrt(steps)
+    )
 
 
 def _waited_for_alone_s(job: Job, late: list[int]) -> Floats:
@@ -132,7 +148,7 @@ class _Excess(NamedTuple):
 
 def _excess(times_s: Sequence[Mapping[str, float]], late: list[int], delay_s: float) -> _Excess | None:
     """The narrowest thing on which the late ranks spend most of their extra time."""
-    others = [times for index, times in enumerate(times_s) if index not in late]
+    others = [times_s[index] for index in set(range(len(times_s))).difference(late)]
     # What is missing from a list that was cut short may still be as large as its last entry.
     floors = [min(times.values()) if len(times) >= MOST_ACTIVITIES else 0.0 for times in others]
     candidates = [
@@ -172,8 +188,7 @@ def _lead_up(job: Job, alone_s: Floats) -> str:
     return f"Before the longest delays it was running {' and '.join(names)}."
 
 
-def _caveat(job: Job, late: list[int], delay_s: float) -> str:
-    steps = job.waits.step_count
+def _caveat(job: Job, late: list[int], delay_s: float, steps: int) -> str:
     if steps >= _ENOUGH_STEPS:
         return ""
     seen = (

@@ -61,9 +61,16 @@ def summarize_ranks(
     warnings = [f"Left out: {problem}." for problem in problems]
     summary = merge_ranks(assign_ranks(usable, warnings), settings)
     summary.warnings[:0] = warnings
-    # A pattern that stands for them all, so it may well end in the middle of a name.
-    summary.source = given[0] if len(given) == 1 else os.path.commonprefix(given) + "*"  # noqa: RUF071
+    summary.source = _short_source(given)
     return summary
+
+
+def _short_source(given: Sequence[str]) -> str:
+    """One name for them all, such as `logs/rank*`."""
+    if len(given) == 1:
+        return given[0]
+    prefix = os.path.commonprefix(given)  # noqa: RUF071 (it may well end in the middle of a name)
+    return f"{prefix}*" if os.path.basename(prefix) else os.path.dirname(prefix) or f"{len(given)} paths"
 
 
 def _expand(given: Sequence[str]) -> list[str]:
@@ -80,7 +87,7 @@ def _expand(given: Sequence[str]) -> list[str]:
 
 
 def _nothing_in(folders: Iterable[str]) -> str:
-    return f"no profiler trace and no rank's report was found in {', '.join(folders)}"
+    return f"no profiler trace and no rank's .json report was found in {', '.join(folders)}"
 
 
 def _failure(path: str, error: BaseException) -> str:

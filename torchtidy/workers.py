@@ -26,6 +26,7 @@ def map_on_processes(work: Callable[[str], T], paths: Sequence[str]) -> Iterator
         return
     # Unlike multiprocessing, loky neither forks a threaded process nor runs the user's script again.
     import loky
+    from loky.process_executor import TerminatedWorkerError
 
     done = 0
     while done < len(paths):
@@ -33,15 +34,15 @@ def map_on_processes(work: Callable[[str], T], paths: Sequence[str]) -> Iterator
             for result in _on_pool(work, paths[done:], min(loky.cpu_count(), MOST_PROCESSES)):
                 yield result
                 done += 1
-        except BrokenExecutor:
+        except TerminatedWorkerError:
             # One death fails every unfinished file. Running the first alone shows whether it was the cause.
             try:
                 yield from _on_pool(work, [paths[done]], 1)
             except BrokenExecutor:
                 yield TorchtidyError("its worker process died, perhaps for lack of memory")
             done += 1
-        except (PicklingError, OSError, NotImplementedError):
-            # A pattern that cannot be sent to a worker, or a sandbox that allows no processes.
+        except (BrokenExecutor, PicklingError, OSError, NotImplementedError):
+            # A pattern that a worker cannot receive, or a sandbox that allows no processes.
             yield from map(work, paths[done:])
             return
 

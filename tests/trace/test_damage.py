@@ -46,7 +46,7 @@ def test_a_broken_argument_costs_nothing_else(tmp_path, extra):
         (b'say "hi"', 'say "hi"'),
         (b'one " quote', 'one " quote'),
         (b'{"a": "b", "c": 1}', '{"a": "b", "c": 1}'),
-        (b'"}, {"', '"}, {"'),
+        (b'a}, {"b"', 'a}, {"b"'),
         (b"two\nlines", "two\nlines"),
         (b"bell\x07", "bell\x07"),
         (b"bad \xff byte", "bad \ufffd byte"),

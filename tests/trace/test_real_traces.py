@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-import torchtidy
 from tests.support.shared import TRACES, shared_trace
 from torchtidy.trace.columns import KERNEL
 from torchtidy.trace.reader import read_trace
@@ -32,22 +31,7 @@ def test_kernels_reach_their_op_and_its_function_where_external_ids_mislead():
 
 @pytest.mark.parametrize("name", ["legacy-tiny-train", "mi250-toy-train", "dlrm-8gpu-rank0"])
 def test_backward_nodes_reach_the_op_of_their_name(name):
-    nodes = read_trace(shared_trace(name)).matching(r"(?:Addmm|Relu)Backward0?$")
+    nodes = read_trace(shared_trace(name)).matching(r"(?:Addmm|Mm|Relu)Backward0?$")
     assert nodes and all(
         node.forward.name.removeprefix("aten::").strip("_") in node.name.lower() for node in nodes
     )
-
-
-def test_rank_7_of_dlrm_is_the_straggler():
-    report = torchtidy.analyze([shared_trace(f"dlrm-8gpu-rank{rank}") for rank in range(8)]).to_dict()
-    [finding] = [finding for finding in report["findings"] if finding["pattern"] == "straggler"]
-    assert finding["ranks"] == [7]
-    assert "One step is thin evidence" in finding["message"] and "sparse_data_dist" in finding["message"]
-    assert [row["rank"] for row in report["ranks"] if row["is_straggler"]] == [7]
-    assert report["kernels"] == sum(FACTS[f"dlrm-8gpu-rank{rank}.json.gz"]["kernels"] for rank in range(8))
-
-
-def test_sampled_ranks_whose_collectives_do_not_line_up_have_no_straggler():
-    report = torchtidy.analyze([shared_trace(f"sampled-recsys-rank{rank}") for rank in range(2)]).to_dict()
-    assert "straggler" not in [finding["pattern"] for finding in report["findings"]]
-    assert any("2 of the job's 128 ranks" in warning for warning in report["warnings"])

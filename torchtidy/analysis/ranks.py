@@ -10,17 +10,17 @@ from torchtidy.analysis.run import Run
 from torchtidy.analysis.summary import Collectives, RankDetail, RankRow, Summary
 from torchtidy.source import is_framework
 from torchtidy.trace import vocabulary
-from torchtidy.trace.columns import ANNOTATION, OP, DeviceColumns, HostColumns, Mask, Spans
+from torchtidy.trace.columns import ANNOTATION, OP, Column, DeviceColumns, HostColumns, Mask, Spans
 from torchtidy.trace.frames import parse_frame
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.trace import Trace
 
-MOST_COLLECTIVES = 2000
+MOST_COLLECTIVES = 4000
 MOST_ACTIVITIES = 64
 ONE_KERNEL = "the kernel"
 ALL_KERNELS = "device kernels"
+OUTSIDE_OPS = "Python code outside any op"
 
-_OUTSIDE_OPS = "Python code outside any op"
 _PLUMBING = re.compile(r"^(?:ProfilerStep#|(?:nccl|gloo|mpi|ucc|c10d):|record_param_comms)")
 # These pair up two ranks, so the n-th on one rank is not the n-th on every other.
 _POINT_TO_POINT = re.compile(r"(?:\w+:)?(?:send|recv)")
@@ -58,6 +58,7 @@ def _collectives(run: Run) -> Collectives:
         table, rows = host, np.flatnonzero(host.outermost(host.matching(vocabulary.HOST_COLLECTIVE)))
         rows = rows[np.argsort(host.start[rows], kind="stable")]
         issued, alone = host.start[rows], run.timeline.host_communication
+    rows, issued = _first_steps(table, rows, issued, has_steps=bool(trace.steps))
     # Where two run at once, the time counts for the earlier one.
     reach = np.maximum.accumulate(table.end[rows])
     exposed = alone.between(np.maximum(table.start[rows], np.append(0, reach)[:-1]), reach)
@@ -73,7 +74,7 @@ def _collectives(run: Run) -> Collectives:
             str(arguments.get("Collective name", name)),
         )
         step = table.step.item(row)
-        if _POINT_TO_POINT.match(operation) or (trace.steps and step < 0):
+        if _POINT_TO_POINT.match(operation):
             continue
         result.kind.append(kinds.setdefault((group, operation), len(kinds)))
         result.step.append(trace.steps[step].number if trace.steps else -1)
@@ -81,10 +82,20 @@ def _collectives(run: Run) -> Collectives:
         result.duration_ns.append(table.duration.item(row))
         result.exposed_ns.append(exposed_ns)
         result.lead_up.append(lead_ups.until(issued_ns))
-        if len(result.kind) == MOST_COLLECTIVES:
-            break
     result.kinds = list(kinds)
     return result
+
+
+def _first_steps(
+    table: HostColumns | DeviceColumns, rows: Column, issued: Column, *, has_steps: bool
+) -> tuple[Column, Column]:
+    """The collectives of as many whole steps as a summary has room for, or of the start of the first."""
+    kept = np.flatnonzero((table.step[rows] >= 0) | (not has_steps))
+    if len(kept) > MOST_COLLECTIVES:
+        step = table.step[rows[kept]]
+        in_whole_step = step < step[MOST_COLLECTIVES:].min()
+        kept = kept[in_whole_step] if in_whole_step.any() else kept[:MOST_COLLECTIVES]
+    return rows[kept], issued[kept]
 
 
 class _LeadUps:
@@ -121,7 +132,7 @@ def _activities_ns(run: Run) -> Counter[str]:
     totals[ALL_KERNELS] = int(device.duration[kernels].sum())
     is_step = host.matching("^ProfilerStep#")
     # The wait for a collective on the host is in no op either, but is not the program's own time.
-    totals[_OUTSIDE_OPS] = (Intervals.of(host, is_step) - Intervals.of(host, ~is_step)).total
+    totals[OUTSIDE_OPS] = (Intervals.of(host, is_step) - Intervals.of(host, ~is_step)).total
     return totals
 
 

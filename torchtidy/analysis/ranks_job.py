@@ -22,7 +22,7 @@ from torchtidy.analysis.finding import Finding
 from torchtidy.analysis.pattern import Match, Pattern, Skip
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.summary import RankDetail, RankRow
-from torchtidy.trace.columns import Column
+from torchtidy.trace.columns import Column, Mask
 
 Floats = NDArray[np.float64]
 
@@ -40,9 +40,9 @@ class Waits(NamedTuple):
     def step_count(self) -> int:
         return int(self.step.max(initial=-1)) + 1
 
-    def per_step(self, seconds: Floats) -> Floats:
+    def per_step(self, values: Floats | Mask) -> Floats:
         """Sum one value per collective into one per step."""
-        return np.bincount(self.step, np.nan_to_num(seconds), self.step_count).astype(np.float64)
+        return np.bincount(self.step, np.nan_to_num(values), self.step_count).astype(np.float64)
 
 
 class _Series(NamedTuple):
@@ -96,8 +96,15 @@ class Job:
 
     @cached_property
     def step_waits_s(self) -> Floats:
-        """Ranks by steps."""
-        return np.array([self.waits.per_step(seconds) for seconds in self.waits.seconds])
+        """Ranks by steps. NaN where a rank's files lack the step."""
+        per_step = self.waits.per_step
+        return np.array([np.where(per_step(own >= 0), per_step(own), np.nan) for own in self.waits.seconds])
+
+    @cached_property
+    def typical_waits_s(self) -> Floats:
+        """Each rank's median over the steps. NaN for one that could not be compared."""
+        known = (waits_s[~np.isnan(waits_s)] for waits_s in self.step_waits_s)
+        return np.array([np.median(waits_s) if len(waits_s) else np.nan for waits_s in known])
 
 
 class JobPattern(Pattern):

@@ -53,8 +53,8 @@ class _Merge:
         between = self._compare(warnings)
         least_s = self._settings.threshold * step_s
         late = {rank for finding in between if finding.saving_s >= least_s for rank in finding.ranks}
-        for row, waits_s in zip(job.rows, job.step_waits_s, strict=True):
-            row.wait_s = float(np.median(waits_s)) if len(waits_s) else 0.0
+        for row, wait_s in zip(job.rows, np.nan_to_num(job.typical_waits_s).tolist(), strict=True):
+            row.wait_s = wait_s
             row.is_straggler = row.rank in late
 
         # The late rank sets the pace, and the others' timelines would mostly show them waiting.

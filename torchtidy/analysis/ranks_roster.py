@@ -58,7 +58,7 @@ def assign_ranks(files: Sequence[RankFile], warnings: list[str]) -> dict[int, li
     if processes and len(processes) + len(claims) > 1:
         warnings.append(
             f"No rank is recorded in {listed(file.path for file in unnumbered)}. "
-            "They were taken to be ranks of one job, and numbered in the order of their names."
+            "They were numbered by name as ranks of one job: if they are separate runs, analyze each alone."
         )
     free = (rank for rank in count() if rank not in claims)
     claims.update(zip(free, processes, strict=False))

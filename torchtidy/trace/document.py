@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from torchtidy.trace.records import Record, decode_record, decode_records
 from torchtidy.trace.salvage import EVENT_KEYS, salvage_header, salvage_record
 
 MAX_VALUE_BYTES = 64 << 20  # for one event, and for the header
+_HEADER_REACH = 1 << 18  # how far past a nested list of events the trace's own is looked for
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_LIST = re.compile(rb"\s*\[(?=\s*[{\]])")
@@ -23,7 +25,7 @@ _BARE_LIST = re.compile(rb"\s*\[(?=\s*[{\]])")
 _GAP = re.compile(rb'\}[\s,]*(?=\{\s*"(?:%s)"\s*:)' % EVENT_KEYS.encode())
 _ANY_GAP = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _SEPARATORS = re.compile(rb"[\s,]*")
-_LIST_END = re.compile(rb'\]\s*(?:,\s*(?:"[^"]*"\s*:|"[^"]*"?\s*\Z|\Z)|\}|\Z)')
+_LIST_END = re.compile(rb'\]\s*(?:,\s*(?:"[^"]*"\s*:|"[^"]*"?\s*\Z|\Z)|\}|\[\s*(?:\{|\Z)|\Z)')
 _LAST_EVENT_END = re.compile(rb"\}(?=[\s,]*%s)" % _LIST_END.pattern)
 _INVALID = (msgspec.DecodeError, UnicodeDecodeError)
 # Only the extent of a value is wanted from this decoder, so it builds no numbers.
@@ -95,9 +97,13 @@ class Document:
             if found := _BARE_LIST.match(text):
                 self._text = text[found.end() :]
                 return None
-            if opening == b"{" and (found := _EVENTS_KEY.search(text)):
-                self._text = text[found.end() :]
-                return text[: found.end()]
+            if opening == b"{" and (first := _EVENTS_KEY.search(text)):
+                found = _outermost_events_key(text, first)
+                if found is None and not self._at_end and len(text) < first.end() + _HEADER_REACH:
+                    continue
+                end = (found or first).end()
+                self._text = text[end:]
+                return text[:end]
             if self._at_end and not opening:
                 raise TorchtidyError(f"{self._path} is empty")
             if self._at_end and b'"schemaVersion"' in text and not text.rstrip().endswith(b"}"):
@@ -183,6 +189,7 @@ class Document:
             self.damage.second_trace = True
             tail = tail[: second.start()]
         if head is None:
+            self.damage.second_trace |= b'"ph"' in tail
             return
         text = (head + (b"]}" if self.damage.cut_off else tail)).decode(errors="replace")
         try:
@@ -190,6 +197,12 @@ class Document:
         except ValueError:
             self.header = salvage_header(text)
             self.damage.header = not self.damage.second_trace
+
+
+def _outermost_events_key(text: bytes, first: re.Match[bytes]) -> re.Match[bytes] | None:
+    """A user's metadata may hold the key too. None if the header is damaged, or wraps the whole trace."""
+    keys = islice(_EVENTS_KEY.finditer(text, first.start(), first.end() + _HEADER_REACH), 8)
+    return next((key for key in keys if _is_json(text[: key.end()] + b"]}")), None)
 
 
 def _skip_separators(text: bytes, start: int) -> int:

@@ -39,8 +39,11 @@ class NotATrace(TorchtidyError):
     """The file is of another kind, as opposed to a trace that cannot be read."""
 
     def __init__(self, path: str, kind: str, advice: str = _EXPORT) -> None:
-        super().__init__(f"{path} is {kind}, not a profiler trace: {advice}")
+        super().__init__(path, kind, advice)
         self.kind = kind
+
+    def __str__(self) -> str:
+        return "{} is {}, not a profiler trace: {}".format(*self.args)
 
 
 def recognize(path: str, start: bytes) -> NotATrace | None:

@@ -85,7 +85,7 @@ class TextStream:
     def _unwrap(self, source: Any, stack: ExitStack) -> Any:
         magic = source.peek(4)[:4]
         if magic.startswith(_GZIP):
-            return stack.enter_context(gzip.GzipFile(fileobj=source))
+            return stack.enter_context(gzip.GzipFile(fileobj=source, mode="rb"))
         if magic == _ZSTD or magic[1:] == _ZSTD_SKIPPABLE:
             import zstandard
 
