@@ -22,6 +22,7 @@ class Editor:
 
     def __init__(self, lifted: Lifted, matched: Sequence[Op], *, exact: bool, allow_random: bool) -> None:
         self.graph = lifted.graph
+        self.returned = lifted.returned  # what the caller gets, and may change
         self.exact = exact
         self.allow_random = allow_random
         self.edits = Edits(matched=set(matched))
@@ -195,7 +196,10 @@ class Editor:
         for trait in ("shape", "dtype", "device"):
             if getattr(old, trait) != getattr(new, trait):
                 raise Declined(f"the {trait} would be {getattr(new, trait)}, not {getattr(old, trait)}")
-        if old.requires_grad and not new.requires_grad:
+        # A buffer counts as requiring a gradient from the start if one is written into it later.
+        is_buffer = not any(value.requires_grad for value in old.producer.inputs)
+        is_buffer = is_buffer and bool(self.graph.writers(old, old.producer))
+        if old.requires_grad and not (new.requires_grad or is_buffer):
             raise Declined("a result would no longer require a gradient")
         if new.requires_grad and not old.requires_grad:
             self._beside(old, new)

@@ -14,10 +14,10 @@ from torchtidy.passes.base import Pass
 _ORDER = (
     "create-on-device",
     "hoist-cat",
-    "reuse-results",
     "avoid-materialization",
     "split-cat",
     "fuse-native",
+    "reuse-results",  # after those that look into masks and tables, which it hides
     "batch-linears",
     "batch-chunk-ops",
     "vectorize-loop",

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from keyword import iskeyword
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
@@ -76,7 +77,12 @@ def operator_call(name: str, overload: str, args: Mapping[str, Any]) -> Call:
     function = operator_for(name, overload)
     positional, keywords = [], {}
     arguments = schema_of(function).arguments
-    required = [index for index, each in enumerate(arguments) if each.required and not each.keyword_only]
+    # Python has no way to write `from=`.
+    required = [
+        index
+        for index, each in enumerate(arguments)
+        if (each.required or iskeyword(each.name)) and not each.keyword_only
+    ]
     for index, argument in enumerate(arguments):
         given = args[argument.name]
         if required and index <= required[-1]:

@@ -1,8 +1,10 @@
 """Whether one value can stand in for another without anyone being able to tell."""
 
 import heapq
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from torchtidy.dataflow.graph import Op, Value
 from torchtidy.passes.base import Declined
@@ -179,6 +181,8 @@ class Substitution:
 
     def _sharing_shows(self, old: Value, new: Value) -> bool:
         mine, theirs = self._group(old.storage), self._group(new.storage)
+        if not new.requires_grad and len(mine) == 1 and self._is_fresh(new):
+            return False
         # Even a write after the last read counts: backward would find its saved tensor changed.
         if self._is_written(mine | theirs, old.producer):
             return True
@@ -191,14 +195,33 @@ class Substitution:
         is_constant = new in self._edits.constants
         return is_reachable and not is_constant and any(map(self._is_saved, mine))
 
+    def _is_fresh(self, new: Value) -> bool:
+        """Whether `new` lies in memory that this match allocates, and that nothing else reads or is given."""
+        return new.storage in self._fresh_storages and self._last_touch[new.storage] is new.producer
+
+    @cached_property
+    def _fresh_storages(self) -> set[int]:
+        replacements = Counter(new.storage for new in self._edits.replaced.values())
+        allocated = {out.storage for op in self._edits.emitted for out in op.outputs if not _is_view(out, op)}
+        leaked = {
+            value.storage
+            for op in self._edits.emitted
+            for value in op.inputs
+            if any(out.storage != value.storage for out in op.outputs)
+        }
+        return {storage for storage in allocated - leaked if replacements[storage] == 1}
+
+    @cached_property
+    def _last_touch(self) -> dict[int, Op]:
+        return {out.storage: op for op in self._edits.needed() for out in op.outputs}
+
     def _later_emitted(self, old: Value, new: Value) -> Iterable[Op]:
         since = max(self._edits.position(old.producer), self._edits.position(new.producer))
-        return (op for op in self._emitted_writers() if self._edits.position(op) > since)
+        return (op for op in self._emitted_writers if self._edits.position(op) > since)
 
+    @cached_property
     def _emitted_writers(self) -> list[Op]:
-        if not hasattr(self, "_writers"):
-            self._writers = [op for op in self._edits.emitted if op.writes]
-        return self._writers
+        return [op for op in self._edits.emitted if op.writes]
 
     def _belongs_to_autograd(self, new: Value, storages: Iterable[int]) -> bool:
         """Whether backward would fail if the caller changed this value in place."""
