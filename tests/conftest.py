@@ -1,9 +1,15 @@
+import gc
 import os
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
+
+
+def pytest_collection_finish():
+    # Each profile() scans the heap, and what the imports made is most of it.
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-_MOST_LINES, _LAST_LINES, _MOST_ITEMS = 16, 4, 6
+_MOST_LINES, _LAST_LINES, _MOST_ITEMS = 10, 3, 6
 
 
 def listing(module: fx.GraphModule, inputs: list[Any]) -> str:

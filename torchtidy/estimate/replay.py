@@ -28,7 +28,7 @@ _LONGEST_TIMING_S = 1.5
 _CALLS_NEEDED = 8  # the check, a warm-up and three rounds, of each side, where the fixed side is the cheaper
 _MOST_GROUPS, _ENOUGH_COVERED = 6, 0.9
 _SMALLEST_GAIN = 0.02  # of the replayed time; two runs of the same code can differ by this much
-_LONGEST_INLINE_SHAPES = 600
+_LONGEST_INLINE_SHAPES = 8000  # a command line on Windows ends at 8,191 characters
 
 
 @dataclass

@@ -96,7 +96,7 @@ def _evidence(finding: Finding, summary: Summary) -> Iterator[str]:
         times = (f"{wording.duration(time)} {name}" for name, time in wording.replay_times(finding.benchmark))
         yield f"**Replay:** {', '.join(times)} ({text('; '.join(wording.replay_facts(finding.benchmark)))})."
     if finding.bench_command:
-        yield f"To time these shapes on another machine: {code(finding.bench_command)}"
+        yield f"To time these shapes on another machine:\n\n{block(finding.bench_command, 'sh')}"
     for when, graph in (("before", finding.graph_before), ("after", finding.graph_after)):
         if graph:
             yield f"Graph {when}:\n\n{block(wording.abridged(graph, _GRAPH_LINES), 'python')}"

@@ -57,7 +57,7 @@ class Style:
     def place(self, finding: Finding) -> str:
         """`file:line` as editors' terminals know it, and a hyperlink for the others."""
         if finding.file is None:
-            return self.paint(one_line(finding.module or ""))
+            return self.paint(wording.clipped(one_line(finding.module or wording.on_ranks(finding)), 40))
         file = one_line(wording.relative(finding.file))
         shown = self.paint(file if finding.line is None else f"{file}:{finding.line}", "cyan")
         if self.color and os.path.isfile(finding.file):
@@ -135,9 +135,13 @@ def _ranks(summary: Summary, style: Style) -> list[str]:
     rows = [*map(wording.rank_cells, wording.notable_ranks(summary, _TABLE_ROWS))]
     if not rows:
         return []
-    return style.table(rows, wording.RANK_HEADERS, right=(0, 1, 2, 3)) + _more(
-        len(summary.ranks) - len(rows), style
-    )
+    lines = style.table(rows, wording.RANK_HEADERS, right=(0, 1, 2, 3))
+    lines += _more(len(summary.ranks) - len(rows), style)
+    # The table names a straggler, so what that rests on belongs here. The first finding is always shown in full.
+    straggler = next((it for it in (summary.findings + summary.minor) if it.pattern == "straggler"), None)
+    if straggler is not None and [straggler] != summary.findings[:1]:
+        lines += style.wrap(straggler.message, indent="  ", most=5)
+    return lines
 
 
 def _more(count: int, style: Style) -> list[str]:

@@ -107,8 +107,12 @@ def location_notes(finding: Finding) -> list[str]:
     if finding.user_file and (finding.user_file, finding.user_line) != (finding.file, finding.line):
         notes.append(f"called from {place(finding.user_file, finding.user_line)}")
     if finding.ranks:
-        notes.append(f"{'rank' if len(finding.ranks) == 1 else 'ranks'} {ranges(finding.ranks)}")
+        notes.append(on_ranks(finding))
     return notes
+
+
+def on_ranks(finding: Finding) -> str:
+    return f"rank{'s' * (len(finding.ranks) > 1)} {ranges(finding.ranks)}" if finding.ranks else ""
 
 
 def ranges(numbers: list[int]) -> str:
