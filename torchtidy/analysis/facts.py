@@ -105,6 +105,8 @@ class Facts:
     cores: int = 1  # that this process can count on
     anomaly_mode: bool = False
     anomalous_backward: Site | None = None  # with every frame of the stack, torch's too
+    inference_mode: bool = False  # some step ran under it
+    tf32_matmuls: bool = False  # float32 matmuls on CUDA may use TF32
     default_dtype: str = "float32"
     optimizers: list[Optimizer] = field(default_factory=list)
     in_eval_mode: set[int] = field(default_factory=set)  # parameters, by `object_id`

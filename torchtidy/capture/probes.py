@@ -34,6 +34,7 @@ class Probes:
         self.watched: dict[CodeType, Callable[[FrameType], None]] = {
             torch.autograd.backward.__code__: self._note_anomaly_mode,
             torch.autograd.grad.__code__: self._note_anomaly_mode,
+            torch.inference_mode.__enter__.__code__: self._note_inference_mode,
         }
         self._facts = Facts()
         self._loaders = LoaderProbe(self._facts, self._contained)
@@ -60,6 +61,7 @@ class Probes:
         if not self._active:
             return
         self._note_anomaly_mode()
+        self._facts.inference_mode |= torch.is_inference_mode_enabled()
         self._note_compilations()
         if timed:
             self._facts.timed_steps.append(self._facts.steps)
@@ -98,6 +100,9 @@ class Probes:
             self._facts.anomaly_mode = True
             if frame is not None:
                 self._facts.anomalous_backward = site_from(frame)
+
+    def _note_inference_mode(self, frame: FrameType) -> None:
+        self._facts.inference_mode = True
 
     def _note_cleanup(self, call: str, site: Site, started: float) -> None:
         if len(self._facts.cleanups) < _MOST_CLEANUPS:

@@ -21,10 +21,18 @@ def describe_heap(facts: Facts) -> None:
     facts.optimizers = [_describe_optimizer(optimizer) for optimizer in by_groups.values()]
 
     facts.default_dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+    facts.tf32_matmuls = _allows_tf32()
     facts.in_eval_mode = set()
     for module in found:
         if vars(module).get("training") is False and isinstance(vars(module).get("_parameters"), dict):
             facts.in_eval_mode.update(id(parameter) for parameter in vars(module)["_parameters"].values())
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Where the newer setting exists, reading the older one raises once both have been used.
+    precision = getattr(matmul, "fp32_precision", None)
+    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 def _describe_optimizer(optimizer: torch.optim.Optimizer) -> Optimizer:
