@@ -1,0 +1,84 @@
+from collections.abc import Iterator
+
+from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.split_cat_fix import bypassing_code, merging_code
+from torchtidy.dataflow.components import components
+from torchtidy.dataflow.graph import Op
+from torchtidy.dataflow.regions import describe, in_order
+from torchtidy.dataflow.split_cat import Rejoined, Unjoined, find_rejoined, find_unjoined
+from torchtidy.dataflow.views import CUTS
+
+
+class SplitCat(Pattern):
+    """A tensor is split and its pieces are put together again, or tensors are joined only to be split.
+
+    ## Why it is slow
+
+    `cat` and `stack` copy every element, piece by piece, to build what a view gives for nothing. The backward
+    pass then does the same for the split. The match is proven from the recorded dataflow, so pieces that are
+    changed, or swapped as in rotary embeddings, are not reported.
+
+    ## Example
+
+    ```python
+    fields = x.split(16, dim=1)
+    grid = torch.stack(fields, dim=1)
+    ```
+
+    ## Fix
+
+    Take the result as a view of the tensor that was split. It then shares memory with that tensor, so add
+    `.clone()` if either is changed in place later.
+
+    ```python
+    grid = x.unflatten(1, (-1, 16))
+    ```
+
+    Where a join is cut up again, use the tensors that went into it.
+    """
+
+    slug = "split-cat"
+    title = "Split, then joined again"
+    fix_pass = "split-cat"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        graph = run.dataflow()
+        found: list[Rejoined | Unjoined] = [
+            *filter(_is_round_trip, find_rejoined(graph)),
+            *(each for each in find_unjoined(graph) if len(each.pieces) > 1),
+        ]
+        for chain in components([each for each in found if not each.obstacle], lambda each: each.ops):
+            ops = in_order(op for each in chain for op in each.ops)
+            lead = chain[0]
+            yield _rejoined(lead, ops) if isinstance(lead, Rejoined) else _unjoined(lead, ops)
+
+
+def _is_round_trip(found: Rejoined) -> bool:
+    has_merge = any(len(run.parts) > 1 for runs in found.runs.values() for run in runs)
+    return any(op.name in CUTS for op in found.ops) and (has_merge or len(found.ops) > 4)
+
+
+def _rejoined(found: Rejoined, ops: list[Op]) -> Match:
+    join, runs = max(found.runs.items(), key=lambda item: len(item[0].parts) - len(item[1]))
+    merged = [run for run in runs if run.view]
+    base = next(run.view.base for run in merged if run.view)
+    names = " and ".join(dict.fromkeys(f"`{each.op.name}`" for each in found.runs))
+    count = sum(len(run.parts) for run in merged)
+    return Match(
+        message=f"A {describe(base)} tensor is cut up, and {count:,} pieces are copied together again by {names}.",
+        fix=merging_code(found),
+        ops=ops,
+        site=join.op.site,
+    )
+
+
+def _unjoined(found: Unjoined, ops: list[Op]) -> Match:
+    join = found.join
+    return Match(
+        message=f"`{join.op.name}` copies {len(join.parts):,} tensors into a {describe(join.op.output)} one, "
+        "which is then taken apart again.",
+        fix=bypassing_code(found),
+        ops=ops,
+        site=join.op.site,
+    )
