@@ -1,6 +1,6 @@
 """How fast `analyze` is on saved traces, in how much memory, and how it scales.
 
-    python -m benchmarks.reader [compare] [large] [scaling] [--traces DIR] [--hta-python PYTHON]
+    python -m benchmarks.reader [compare] [large] [scaling] [startup] [--traces DIR] [--hta-python PYTHON]
 
 `compare` runs beside gunzip with `json.loads`, typed msgspec structs and Holistic Trace Analysis (which
 is left out unless `--hta-python` has it). Every figure comes from a fresh process, with the collector off
@@ -8,7 +8,6 @@ and imports not timed. Times are CPU seconds, best of a few. Memory is the proce
 """
 
 import argparse
-import gzip
 import json
 import os
 import platform
@@ -48,10 +47,8 @@ def compare(options: argparse.Namespace, scratch: Path) -> list[dict[str, str]]:
     counts = {
         path: reader_contenders.text_of(str(path)).count(b'"ph"') for path in options.traces.glob("*.json.gz")
     }
-    if not counts:
-        plain, packed = scratch / "plain.json", scratch / "generated.json.gz"
-        counts[packed] = write_trace(plain, steps=60)
-        packed.write_bytes(gzip.compress(plain.read_bytes()))
+    uncompressed = scratch / "generated.json"
+    counts[uncompressed] = write_trace(uncompressed, steps=30)
     rows = []
     for path, events in sorted(counts.items(), key=lambda pair: -pair[1]):
         if events < _LEAST_EVENTS:
@@ -134,8 +131,25 @@ def _scaling_row(label: str, size: int, small: Measured, big: Measured) -> dict[
     }
 
 
+def startup(options: argparse.Namespace, scratch: Path) -> list[dict[str, str]]:
+    write_trace(scratch / "small.json", steps=2, layers=10)
+    commands = {
+        "--help (target 0.3 s)": ["--help"],
+        "analyze, tiny trace": ["analyze", scratch / "small.json"],
+    }
+    rows = []
+    for label, arguments in commands.items():
+        seconds = []
+        for _ in range(3):
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-m", "torchtidy", *arguments], capture_output=True, check=True)
+            seconds.append(time.perf_counter() - start)
+        rows.append({"torchtidy": label, "Wall clock": f"{min(seconds):.2f} s"})
+    return rows
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (compare, large, scaling)}
+    parts = {part.__name__: part for part in (compare, large, scaling, startup)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
     parser.add_argument(

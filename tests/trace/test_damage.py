@@ -90,7 +90,13 @@ def test_stray_commas_between_events(tmp_path):
 def test_a_broken_header(tmp_path, old, new):
     trace, plain = read(tmp_path, DATA.replace(old, new)), read(tmp_path, DATA)
     assert (contents(trace), trace.header) == (contents(plain), plain.header)
-    assert trace.warnings == ["The file's header is damaged and was repaired, with 0 events lost to that."]
+    assert trace.warnings == ["The file's header is damaged and was repaired: 0 events lost."]
+
+
+def test_events_after_a_false_end_of_the_list_are_counted_as_lost(tmp_path):
+    gap = DATA.rindex(b",\n  {", 0, DATA.index(b"ProfilerStep#2"))
+    trace = read(tmp_path, DATA[:gap] + b"]}" + DATA[gap:])
+    assert len(trace.steps) == 2 and "0 of 19 events repaired, 6 events lost" in trace.warnings[0]
 
 
 def test_an_event_beyond_repair_is_counted(tmp_path):

@@ -12,6 +12,7 @@ import torch
 import zstandard
 
 from tests.support.kineto import contents, read, sample, span
+from torchtidy import cli
 from torchtidy.errors import TorchtidyError
 from torchtidy.trace import document, progress, stream
 from torchtidy.trace.reader import read_trace
@@ -49,6 +50,8 @@ FORMS = {
     "quoted numbers": with_events(
         lambda e: e | {key: str(e[key]) for key in ("ts", "dur", "tid") if key in e}
     ),
+    "every number quoted": json.loads(TEXT, parse_int=str, parse_float=str),
+    "whole numbers with a point": json.loads(TEXT, parse_int=lambda n: float(n) if len(n) < 9 else int(n)),
     "unknown keys first": with_events(lambda event: {"tts": 5, **event}),
     "null arguments": with_events(lambda event: {"args": None, **event}),
     "events inside events": with_events(lambda event: event | {"more": [span("x", 1, 1)] * 3}),
@@ -135,9 +138,16 @@ def test_what_is_not_a_trace_gets_one_line(tmp_path, content, cause):
     assert str(pickle.loads(pickle.dumps(refused.value))) == str(refused.value)
 
 
-def test_a_missing_file(tmp_path):
-    with pytest.raises(TorchtidyError, match=r"cannot read .*gone\.json: no such file"):
-        read_trace(tmp_path / "gone.json")
+@pytest.mark.parametrize(
+    ("content", "cause"), [(None, "no such file"), ("", "is empty"), ("{}", "not a profiler")]
+)
+def test_the_command_refuses_with_one_line_and_code_2(tmp_path, capsys, content, cause):
+    if content is not None:
+        (tmp_path / "given.json").write_text(content)
+    assert cli.main(["analyze", str(tmp_path / "given.json")]) == 2
+    output = capsys.readouterr()
+    [line] = output.err.splitlines()
+    assert "given.json" in line and cause in line and not output.out
 
 
 def test_a_profile_in_which_nothing_ran_is_no_error(tmp_path):

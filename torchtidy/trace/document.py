@@ -66,7 +66,7 @@ class Document:
                 if self._list_closed or self._at_end:
                     break
                 self._read_more("an event")
-            while not self._at_end:
+            while not (self._at_end or _EVENTS_KEY.search(self._text)):
                 self._read_more("a header")
             self._decode_header(head, self._text)
         except RecursionError:
@@ -197,6 +197,10 @@ class Document:
         except ValueError:
             self.header = salvage_header(text)
             self.damage.header = not self.damage.second_trace
+            # Damage that looks like the end of the list leaves the later events here.
+            if stranded := tail.count(b'"ph"'):
+                self.damage.lost += stranded
+                self.damage.lost_bytes += len(tail)
 
 
 def _outermost_events_key(text: bytes, first: re.Match[bytes]) -> re.Match[bytes] | None:

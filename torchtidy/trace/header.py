@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import msgspec
+
 HEADER_KEYS = (
     "schemaVersion",
     "deviceProperties",
@@ -46,9 +48,12 @@ def parse_header(values: Mapping[str, Any]) -> Header:
 
 
 def whole_number(value: object) -> int | None:
-    """A count or an id, whether or not it was written in quotes."""
-    if isinstance(value, str) and value.isdecimal() and len(value) < 20:
-        value = int(value)
+    """A count or an id, even if it was written in quotes or with a decimal point."""
+    if type(value) is not int:
+        try:
+            value = msgspec.convert(value, int | None, strict=False)
+        except (ValueError, msgspec.ValidationError):
+            return None
     return value if isinstance(value, int) and 0 <= value < 2**63 else None
 
 

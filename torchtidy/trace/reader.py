@@ -62,7 +62,7 @@ def _warnings(damage: Damage, collected: Collector, fault: str | None) -> list[s
         total = collected.seen + damage.lost
         warnings.append(f"The file is damaged: {damage.repaired:,} of {_events(total)} repaired, {lost}.")
     if damage.header:
-        warnings.append("The file's header is damaged and was repaired, with 0 events lost to that.")
+        warnings.append(f"The file's header is damaged and was repaired: {_events(damage.lost)} lost.")
     if damage.second_trace:
         warnings.append("The file holds more than one trace, and only the first was read.")
     if collected.untimed:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw, Struct, field
 
 _NULL = Raw(b"null")
+_Sizes = list[list[int | list[int]]]  # of each argument, which may be a list of tensors
 
 # Arguments that repeat from event to event. They stay JSON text until someone asks for them.
 _COLLECTIVE_KEYS = {
@@ -89,4 +90,9 @@ def decode_arguments(values: bytes, keys: dict[str, str]) -> dict[str, Any]:
     arguments = {key: value for key, value in zip(keys.values(), decoded, strict=True) if value is not None}
     if "Input dims" in arguments:
         arguments["Input Dims"] = arguments.pop("Input dims")
+    for key in arguments.keys() & {"Input Dims", "Input Strides"}:
+        try:
+            arguments[key] = msgspec.convert(arguments[key], _Sizes, strict=False)
+        except msgspec.ValidationError:
+            del arguments[key]
     return arguments
