@@ -203,7 +203,12 @@ def is_profiler_enabled() -> bool:
 def profiler_start_methods() -> list[tuple[type, str]]:
     """What each of torch's profilers calls before it takes over, as (class, method name)."""
     module = torch.autograd.profiler
-    return [(module.profile, "_prepare_trace"), (module.emit_nvtx, "__enter__"), (module.emit_itt, "__enter__")]
+    return [
+        (module.profile, "_prepare_trace"),
+        (module.emit_nvtx, "__enter__"),
+        (module.emit_itt, "__enter__"),
+        (torch.profiler.ExecutionTraceObserver, "register_callback"),
+    ]
 
 
 # What `backward` and `autograd.grad` both call, as (owner, name).

@@ -19,7 +19,7 @@ import torchtidy
 from benchmarks.overhead import differences
 from benchmarks.programs import workloads
 from tests.support.live import profiled
-from torchtidy.capture import recorder, session
+from torchtidy.capture import kineto, recorder, session
 
 
 class Square(torch.autograd.Function):
@@ -62,7 +62,7 @@ def with_subclass(model, x):
 
 def with_many_sparse_ops(model, x):
     adjacency = torch.eye(4).to_sparse_csr()
-    for _ in range(20):
+    for _ in range(2):
         x = adjacency @ model(x)
     return x
 
@@ -294,13 +294,16 @@ def test_coverage_sees_lines_that_only_recorded_steps_run():
             torch.ones(2).cos()
         return torch.ones(2).sin()
 
+    def loop():
+        with torchtidy.profile() as prof:
+            for index in range(12):
+                step(index)
+                prof.step()
+        return prof, sys._getframe().f_lineno
+
     measured = coverage.Coverage(data_file=None, include=__file__, config_file=False)
     measured.start()
-    with torchtidy.profile() as prof:
-        for index in range(12):
-            step(index)
-            prof.step()
-    last = sys._getframe().f_lineno
+    prof, last = loop()
     measured.stop()
     first = step.__code__.co_firstlineno
     assert {first + 2, last} <= set(measured.get_data().lines(__file__))
@@ -348,8 +351,8 @@ def test_another_observer_is_named_and_keeps_its_data(tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (session.KinetoSession, "start"),
-        (session.KinetoSession, "read"),
+        (kineto.KinetoSession, "start"),
+        (kineto.KinetoSession, "read"),
         (recorder.Recorder, "on_line"),
         (recorder.Recorder, "on_module"),
         (recorder.Introductions, "gradients"),

@@ -1,34 +1,57 @@
-"""Times steps without making the host wait for the device."""
+"""Finds the device that a program uses, and times steps without making the host wait for it."""
 
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
 import torch
 
 
-def active_accelerator() -> str | None:
-    """The kind of accelerator that the program has begun to use. Asking never initialises one."""
+def active_device() -> torch.device | None:
+    """The accelerator that holds the program's tensors. Asking never initialises one."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None:
         return None
     module = torch.get_device_module(accelerator)
-    in_use = module.is_initialized() if hasattr(module, "is_initialized") else module.is_available()
-    return accelerator.type if in_use else None
+    if accelerator.type == "mps":
+        return accelerator if module.is_available() and module.current_allocated_memory() else None
+    if not module.is_initialized():
+        return None
+    # After `model.to("cuda:1")` the current device is still the first, where an event would cost a context.
+    indices = (module.current_device(), *range(module.device_count()))
+    used = next((index for index in indices if module.memory_reserved(index)), None)
+    return None if used is None else torch.device(accelerator.type, used)
+
+
+def made_current(device: torch.device | None) -> AbstractContextManager[Any]:
+    if device is None or device.index is None:
+        return nullcontext()
+    context: AbstractContextManager[Any] = torch.get_device_module(device).device(device.index)
+    return context
 
 
 class Moment:
     """Now, on the host and in the device's queue."""
 
     def __init__(self) -> None:
+        self._device = active_device()
         self._event: Any = None
-        if accelerator := active_accelerator():
-            self._event = torch.get_device_module(accelerator).Event(enable_timing=True)
-            self._event.record()
+        if self._device is not None and self._device.type == "mps":
+            torch.mps.synchronize()  # its events cannot be timed across an empty queue
+        elif self._device is not None:
+            module = torch.get_device_module(self._device)
+            self._event = module.Event(enable_timing=True)
+            self._event.record(module.current_stream(self._device))
         self._host_s = perf_counter()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
 
     def seconds_since(self, earlier: "Moment") -> float:
         """Waits for the device to get here, so ask only once the steps are over."""
-        if self._event is None or earlier._event is None:
+        if self._event is None or self._device != earlier._device:
             return self._host_s - earlier._host_s
-        self._event.synchronize()
+        earlier.wait()
+        self.wait()
         return float(earlier._event.elapsed_time(self._event)) / 1e3

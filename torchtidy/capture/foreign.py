@@ -27,7 +27,9 @@ def is_collecting(profiler: torch.profiler.profile) -> bool:
 def trace_of(profiler: torch.profiler.profile) -> Trace:
     session: Any = profiler.profiler
     if session is None:
-        raise TorchtidyError("this profiler has recorded nothing: it never started, or its schedule is waiting")
+        raise TorchtidyError(
+            "this profiler has recorded nothing: it never started, or its schedule is waiting"
+        )
     if is_collecting(profiler):
         raise TorchtidyError("this profiler is still recording: analyze it after its `with` block")
     if not isinstance(session.export_chrome_trace, _KeptExport):

@@ -8,7 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from torchtidy import compat
-from torchtidy.capture.clock import active_accelerator
+from torchtidy.capture.clock import Moment, active_device, made_current
 from torchtidy.capture.quiet import filtered_stderr
 from torchtidy.trace.reader import read_trace
 from torchtidy.trace.trace import Trace
@@ -17,16 +17,20 @@ from torchtidy.trace.trace import Trace
 class KinetoSession:
     def __init__(self) -> None:
         # Profiling a device that is not yet in use would initialise it, perhaps the wrong one, before a fork.
-        device = getattr(ProfilerActivity, (active_accelerator() or "cpu").upper(), ProfilerActivity.CPU)
+        self.device = active_device()
+        kind = getattr(ProfilerActivity, self.device.type.upper(), None) if self.device else None
+        activities = {ProfilerActivity.CPU, kind or ProfilerActivity.CPU}
         # With shapes on, the profiler also keeps the addresses of tensors from being used again.
-        self._profiler = torch.profiler.profile(activities={ProfilerActivity.CPU, device}, record_shapes=True)
+        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
         self._step: object | None = None
         self._number = 0
         self._unfinished: int | None = None
         self._is_running = False
 
     def start(self) -> None:
-        self._profiler.start()
+        Moment().wait()  # or the first step's kernels would queue behind others that the trace lacks
+        with made_current(self.device):
+            self._profiler.start()
         self._is_running = True
 
     def begin_step(self, number: int) -> None:
@@ -43,7 +47,8 @@ class KinetoSession:
         self.end_step(is_whole=False)
         if self._is_running:
             self._is_running = False
-            self._profiler.stop()
+            with made_current(self.device):  # which it waits for
+                self._profiler.stop()
 
     def read(self, folder: str) -> Trace:
         path = Path(tempfile.mkdtemp(dir=folder), "trace.json")

@@ -14,7 +14,14 @@ import torch
 from torchtidy import compat
 from torchtidy.capture.numbers import SourceLine, operands, source_line
 from torchtidy.capture.roles import Role, role_of
-from torchtidy.capture.tracing import TraceHook, Tracer, frames_from, release_running, variables_of
+from torchtidy.capture.tracing import (
+    TraceHook,
+    Tracer,
+    frames_from,
+    refresh_variables,
+    release_running,
+    variables_of,
+)
 from torchtidy.dataflow.graph import Phase
 from torchtidy.dataflow.recording_notes import Operands
 from torchtidy.source import Frame, Site, is_framework
@@ -27,6 +34,9 @@ class Listener(Protocol):
         """Returns the module's path."""
 
     def on_idle_line(self) -> None: ...
+
+    def on_pause(self, is_paused: bool) -> None:
+        """Around code that is no part of a step."""
 
     def on_fault(self, error: Exception) -> None: ...
 
@@ -123,7 +133,7 @@ class LineFollower:
                 return None
             if role is Role.SETUP:
                 self._in_setup = True
-                compat.observe_this_thread(False)
+                self.listener.on_pause(True)
                 return self._end_setup
             if phase == "backward" and code in self._watched:
                 self._watched[code](frame)
@@ -131,12 +141,14 @@ class LineFollower:
         except Exception as error:
             self.listener.on_fault(error)
             return None
+        finally:
+            refresh_variables(frame)
 
     @compat.hide_from_dynamo
     def _end_setup(self, frame: FrameType | None, event: str, arg: Any) -> None:
         if event == "return" and self._in_setup:
             self._in_setup = False
-            compat.observe_this_thread(True)
+            self.listener.on_pause(False)
 
     def _enter(self, frame: FrameType, role: Role, phase: Phase | None) -> _Call:
         caller = self.current
@@ -189,6 +201,7 @@ class _Call:
                     caller.announce()
         except Exception as error:
             follower.listener.on_fault(error)
+        refresh_variables(frame)
 
     def announce(self) -> None:
         site = self.scope.site(self.line)

@@ -1,20 +1,27 @@
-"""Torch's ExecutionTraceObserver, kept clear of the two cases in which it crashes the process.
+"""Torch's ExecutionTraceObserver, kept clear of the cases in which it crashes the process.
 
 For each op whose arguments it cannot describe (sparse CSR, nested), it pops its stack once too often. So the
-stack is kept padded with entries to lose. And for each autograd node it reads the stack of the thread that
-made the node, which is empty if that thread has been idle. So it is off during backward.
+stack is kept padded with entries to lose. For each autograd node it reads the stack of the thread that made
+the node, which is empty if that thread has been idle. So it is off during backward. And it pops an empty stack
+when another thread's op began under an earlier observer. So one observer serves all recordings of a run,
+and the next run's waits for such ops to end.
 """
 
+import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from torchtidy import compat
 from torchtidy.capture.quiet import without_native_log
-from torchtidy.dataflow.recording_file import MARK, UNREADABLE
+from torchtidy.dataflow.recording_file import MARK, NEW_THREAD, UNREADABLE
 
 _PADDING = 2048
+_MARKS_TO_FLUSH = 32  # enough to push all that came before out of the file's buffer
+_DRAIN_S = 0.02
+_LONGEST_OP_S = 2.0
 
 
 class CannotObserve(Exception):
@@ -22,59 +29,81 @@ class CannotObserve(Exception):
 
 
 class Observer:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.size = 0  # of what has been read
+    _may_add_at = 0.0
+
+    def __init__(self, folder: str) -> None:
+        self.position = 0  # in the file, up to which it has been read
+        self._path = Path(tempfile.mkdtemp(dir=folder), "ops.json")
         self._undo = ExitStack()
         self._lock = threading.Lock()
-        self._pauses = 0
-        self._is_running = False
-
-    def start(self) -> None:
-        self._undo.enter_context(without_native_log())
-        compat.add_observer(str(self.path))
-        if not self.path.exists():
-            self._undo.close()
+        self._pauses = 1
+        self._threads = 0
+        time.sleep(max(Observer._may_add_at - time.monotonic(), 0))
+        compat.add_observer(str(self._path))
+        if not self._path.exists():
             raise CannotObserve("Another ExecutionTraceObserver was registered, so no dataflow was recorded.")
+        self._is_registered = True
         self._undo.callback(compat.remove_observer)
-        self._file = self._undo.enter_context(self.path.open("rb"))
-        self._is_running = True
-        compat.enable_observer(True)
-        self._pad(_PADDING)
+        self._file = self._undo.enter_context(self._path.open("rb"))
+        with self.observing():
+            self._pad(_PADDING)
 
-    def stop(self) -> None:
+    def remove(self) -> None:
+        if self._threads > 1:
+            Observer._may_add_at = time.monotonic() + _LONGEST_OP_S
+            time.sleep(_DRAIN_S)  # another thread may be writing its last op, and nothing makes torch wait
         with self._lock:
-            self._is_running = False
+            self._is_registered = False
             self._undo.close()
 
     def abandon_in_child(self) -> None:
         """A forked worker must not write to the parent's file."""
         self._lock = threading.Lock()
-        self._is_running = False
-        compat.enable_observer(False)
+        self._is_registered = False
+        with without_native_log():
+            compat.enable_observer(False)
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """Afterwards, all that was observed lies before `position`."""
+        with without_native_log():
+            self.count_pause(-1)
+            try:
+                yield
+            finally:
+                for _ in range(_MARKS_TO_FLUSH):
+                    compat.close_range(compat.open_range(MARK))
+                self.catch_up()
+                self.count_pause(1)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For all threads, and from any."""
-        self._count_pause(1)
+        self.count_pause(1)
         try:
             yield
         finally:
-            self._count_pause(-1)
+            self.count_pause(-1)
+
+    def count_pause(self, change: int) -> None:
+        """For all threads, and from any."""
+        with self._lock:
+            self._pauses += change
+            if self._is_registered:
+                compat.enable_observer(self._pauses == 0)
 
     def catch_up(self) -> bytes:
         """What has been written since the last call. Call it often: it makes up for lost padding."""
         text = self._file.read()
-        self.size += len(text)
+        self.position += len(text)
+        self._threads += text.count(NEW_THREAD)
         if lost := text.count(UNREADABLE):
             self._pad(2 * lost)
         return text
 
-    def _count_pause(self, change: int) -> None:
-        with self._lock:
-            self._pauses += change
-            if self._is_running:
-                compat.enable_observer(self._pauses == 0)
+    def read(self, start: int, end: int) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(start)
+            return file.read(end - start)
 
     def _pad(self, count: int) -> None:
         """A range that ends while the observer is off stays on its stack, and is never written."""

@@ -1,18 +1,15 @@
 """Records one step's ops with torch's passive observer, and marks among them what it cannot see."""
 
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
 from torchtidy import compat
-from torchtidy.capture.clock import active_accelerator
 from torchtidy.capture.introductions import Introductions
 from torchtidy.capture.lines import LineFollower
 from torchtidy.capture.observer import Observer
@@ -37,7 +34,7 @@ _IDLE_VISITS = 16
 class Recorder:
     def __init__(
         self,
-        folder: str,
+        observer: Observer,
         *,
         watched: Mapping[CodeType, Callable[[FrameType], None]],
         on_outermost_module: Callable[[torch.nn.Module], None],
@@ -46,7 +43,8 @@ class Recorder:
         self.saw_every_line = True
         self._on_outermost_module = on_outermost_module
         self._on_cut_off = on_cut_off
-        self._observer = Observer(Path(tempfile.mkdtemp(dir=folder), "ops.json"))
+        self._observer = observer
+        self._start = self._end = observer.position
         self._follower = LineFollower(self, watched)
         self._introductions = Introductions(self._mark)
         self._undo = ExitStack()
@@ -59,9 +57,8 @@ class Recorder:
     def prepare(self, tensors: Sequence[torch.Tensor]) -> None:
         """Start the observer, and tell it what matters about the tensors that exist already."""
         self._undo.enter_context(wrapped(*compat.AUTOGRAD_ENGINE, self._run_backward))
-        self._undo.callback(self._observer.stop)
         self._undo.callback(self._introductions.forget)
-        self._observer.start()
+        self._undo.enter_context(self._observer.observing())
         self._introductions.existing(tensors)
 
     def start(self) -> None:
@@ -73,14 +70,14 @@ class Recorder:
                 self.saw_every_line = self._follower.stop()
                 if self._last is not None:  # so that the last op's autograd nodes are counted
                     self._mark(self._last._replace(sequence=compat.next_autograd_sequence()))
+        self._end = self._observer.position
 
     def abandon_in_child(self) -> None:
         self._follower.stop()
-        self._observer.abandon_in_child()
 
     def read(self, trace: Trace) -> Recording:
         """`trace` is what the profiler saw meanwhile."""
-        return read_recording(self._observer.path.read_bytes(), self._notes, trace)
+        return read_recording(self._observer.read(self._start, self._end), self._notes, trace)
 
     def on_line(self, site: Site, phase: Phase, operands: Operands | None) -> None:
         autocast = _autocast_dtypes() if compat.is_any_autocast_enabled() else None
@@ -101,13 +98,17 @@ class Recorder:
             visits = Counter(id(note.site) for note in idle if isinstance(note, Line))
             self._follower.idle_sites.update(site for site, count in visits.items() if count >= _IDLE_VISITS)
             self._idle_since = len(self._notes)
-        if self._observer.size > MOST_BYTES or self._lines > MOST_LINES:
+        if self._observer.position - self._start > MOST_BYTES or self._lines > MOST_LINES:
             self._on_cut_off(TOO_LONG)
 
     def on_module(self, module: torch.nn.Module, *, outermost: bool) -> str:
         if outermost:
             self._on_outermost_module(module)
         return self._introductions.module(module)
+
+    def on_pause(self, is_paused: bool) -> None:
+        compat.observe_this_thread(not is_paused)
+        self._observer.count_pause(1 if is_paused else -1)
 
     def on_fault(self, error: Exception) -> None:
         self._on_cut_off(f"following it failed with {one_line(error)}")
@@ -137,7 +138,7 @@ class Recorder:
 
 
 def _autocast_dtypes() -> dict[str, str]:
-    devices = {"cpu", active_accelerator() or "cpu"}
+    devices = {"cpu", (torch.accelerator.current_accelerator() or torch.device("cpu")).type}
     return {
         device: str(torch.get_autocast_dtype(device)).removeprefix("torch.")
         for device in devices

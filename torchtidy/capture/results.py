@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from torchtidy.analysis.ranks import rank_row
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.settings import Settings
+from torchtidy.capture.clock import active_device
 from torchtidy.capture.rank import Rank, RankReport
-from torchtidy.capture.session import Session, Take
+from torchtidy.capture.session import Session
+from torchtidy.capture.takes import Take
 from torchtidy.dataflow.recording_events import tie
 from torchtidy.errors import one_line
 from torchtidy.flow import REPLAY_BUDGET_S, build_report
@@ -22,18 +24,18 @@ def run_of(session: Session, source: str) -> Run:
     """Closes the session, and uses up what it captured."""
     session.close()
     run = Run(assemble(Collector(), Header(), source, []))
+    takes = session.takes.kept
     try:
-        run = _best_of(session.takes, session.folder) if session.takes else run
+        run = _best_of(takes, session.takes.folder) if takes else run
+        run.unprofiled_steps_s = _step_times(session, run)
     except Exception as error:
         run.warnings.append(f"What was captured could not be read: {one_line(error)}")
-    if 0 < session.skip >= session.steps and not session.takes:
+    if 0 < session.skip >= session.steps and not takes:
         run.warnings.append(f"Nothing was profiled: skip={session.skip}, but only {session.steps} steps ran.")
-    session.discard_takes()
+    if session.detector.heard_other_thread and not session.steps:
+        run.warnings.append("The training ran on another thread. Enter torchtidy.profile() on that thread.")
+    session.takes.discard()
 
-    times = [end.seconds_since(start) for start, end in session.timed]
-    if not times and not len(run.trace.host):
-        times = [session.left.seconds_since(session.entered) / max(session.steps, 1)]
-    run.unprofiled_steps_s = tuple(times)
     run.trace.source = source
     run.facts = session.probes.stop()
     run.threads = session.threads
@@ -52,15 +54,24 @@ def report_of(
     return RankReport(report, rank)
 
 
+def _step_times(session: Session, run: Run) -> tuple[float, ...]:
+    if session.timed or len(run.trace.host):
+        return tuple(end.seconds_since(start) for start, end in session.timed)
+    return (session.left.seconds_since(session.entered) / max(session.steps, 1),)
+
+
 def _best_of(takes: Sequence[Take], folder: str) -> Run:
     """The trace of the take that was least disturbed, with the recording that is most like it."""
     ranked = sorted(takes[::-1], key=lambda take: (take.is_entry, take.cut_off is not None))
-    traced = next((take for take in ranked if take.recorder is None), ranked[0])
+    unrecorded = [take for take in ranked if take.recorder is None]
+    traced = max(unrecorded, key=lambda take: take.steps, default=ranked[0])
     run = Run(traced.kineto.read(folder))
     if traced.is_superseded:
         run.warnings.append("The block ended before a whole step was captured: these steps are parts of one.")
     elif traced.recorder is not None:
         run.warnings.append(_short_run_warning(traced))
+    if traced.kineto.device is None and active_device() is not None:
+        run.warnings.append("The device was first used after profiling began, so its kernels are missing.")
 
     best, best_likeness = None, -1.0
     for take in ranked:

@@ -2,12 +2,14 @@
 
 import os
 import sys
+import threading
 from enum import Enum, auto
 from types import FrameType
 
 import torch
 
 from torchtidy import compat
+from torchtidy.capture.tracing import frames_from
 from torchtidy.dataflow.graph import Phase
 from torchtidy.source import is_framework, is_library
 
@@ -44,7 +46,9 @@ class Role(Enum):
     PLUMBING = auto()  # any op in it is put down to its caller
     MODULE_CALL = auto()
     COMPILED_CALL = auto()
-    SETUP = auto()  # an import or a compilation, which is no part of a step
+    SETUP = (
+        auto()
+    )  # an import, a compilation or a wait for another thread, none of whose ops belong to a step
 
 
 def role_of(frame: FrameType) -> tuple[Role, Phase | None]:
@@ -57,9 +61,16 @@ def role_of(frame: FrameType) -> tuple[Role, Phase | None]:
         return _role_in_torch(path, code.co_name), _PHASES.get((path, code.co_name))
     if code.co_name == "_find_and_load" and "importlib" in code.co_filename:
         return Role.SETUP, None
+    if code.co_filename == threading.__file__ and code.co_name in ("join", "wait"):
+        return Role.SETUP, None
     if is_framework(code.co_filename) or (is_library(code.co_filename) and not _uses_torch(frame)):
         return Role.PLUMBING, None
     return Role.FOLLOWED, None
+
+
+def is_in_compiled_call(innermost: FrameType) -> bool:
+    in_torch = (frame for frame in frames_from(innermost) if frame.f_code.co_filename.startswith(_TORCH))
+    return any(role_of(frame)[0] is Role.COMPILED_CALL for frame in in_torch)
 
 
 def _role_in_torch(path: str, function: str) -> Role:

@@ -72,7 +72,9 @@ class Script:
             # Not by runpy, which would change `sys.argv[0]` and take `__main__` away before exit handlers run.
             path = os.path.abspath(self.name)
             main = sys.modules["__main__"] = ModuleType("__main__")
-            vars(main).update(__file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path))
+            vars(main).update(
+                __file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
+            )
             exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
 
     def _open(self) -> None:
@@ -113,7 +115,9 @@ def _check_readable(path: Path) -> None:
 
 def _exit_code(error: BaseException) -> int:
     if not isinstance(error, SystemExit):
-        sys.excepthook(type(error), error.with_traceback(_from_script(error.__traceback__)), error.__traceback__)
+        sys.excepthook(
+            type(error), error.with_traceback(_from_script(error.__traceback__)), error.__traceback__
+        )
         return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
     if error.code is None or isinstance(error.code, int):
         return error.code or 0

@@ -18,16 +18,14 @@ import torch
 from torch.autograd.profiler import record_function
 
 from torchtidy import compat
-from torchtidy.capture.clock import active_accelerator
 from torchtidy.capture.loops import Block
 from torchtidy.capture.patches import wrapped
-from torchtidy.capture.roles import Role, role_of
+from torchtidy.capture.roles import is_in_compiled_call
 from torchtidy.capture.tracing import TraceHook, frames_from
 
 _MOST_MODULES = 8
-_MOST_ROUNDS_TO_JOIN = (
-    10  # an optimizer that first steps later than this is a new stage, not part of the step
-)
+# An optimizer that first steps later than this is a new stage, not part of the step.
+_MOST_ROUNDS_TO_JOIN = 10
 _SCOUT_S = 30.0
 
 
@@ -45,13 +43,20 @@ class StepDetector:
     """Calls `on_step(is_new_signal)` between steps. With a new signal, earlier steps were not real ones."""
 
     def __init__(
-        self, on_step: Callable[[bool], None], on_fault: Callable[[Exception], None], block: Block | None
+        self,
+        *,
+        on_step: Callable[[bool], None],
+        on_fetch: Callable[[], None],
+        on_fault: Callable[[Exception], None],
+        block: Block | None,
     ) -> None:
         self.signal = Signal.NONE
+        self.heard_other_thread = False  # step an optimizer
         self._on_step = on_step
+        self._on_fetch = on_fetch
         self._on_fault = on_fault
         self._block = block
-        self._thread: int | None = threading.get_ident()
+        self._thread: int | None = None
         self._undo = ExitStack()
         self._modules = ExitStack()
         self._open_ranges: dict[int, record_function] = {}
@@ -66,6 +71,9 @@ class StepDetector:
         self._scout_until = 0.0
 
     def start(self) -> None:
+        if self._thread is not None:
+            return
+        self._thread = threading.get_ident()
         self._undo.enter_context(wrapped(record_function, "__enter__", self._enter_range))
         self._undo.enter_context(wrapped(record_function, "__exit__", self._exit_range))
 
@@ -128,7 +136,7 @@ class StepDetector:
     def _on_scouted_call(self, frame: FrameType, event: str, arg: Any) -> None:
         if frame.f_code is compat.MODULE_CALL:
             self._scout.remove()
-            if not any(role_of(outer)[0] is Role.COMPILED_CALL for outer in frames_from(frame)):
+            if not is_in_compiled_call(frame):
                 self.on_outermost_module(frame.f_locals["self"])
         elif monotonic() > self._scout_until:
             self._scout.remove()
@@ -150,12 +158,13 @@ class StepDetector:
             self.step(Signal.MODULE)
 
     def _enter_range(self, enter: Callable[..., Any], opened: record_function) -> Any:
-        if threading.get_ident() != self._thread:
-            return enter(opened)
         name = str(opened.name)
+        if threading.get_ident() != self._thread:
+            self.heard_other_thread |= name.startswith("Optimizer.step#")
+            return enter(opened)
         if name.startswith("Optimizer.step#"):
             self._optimizer_depth += 1
-        elif self.signal <= Signal.LOADER and name.startswith("enumerate(DataLoader)#"):
+        elif name.startswith("enumerate(DataLoader)#"):
             self._guarded(self._fetching, _self_of_caller())
         self._open_ranges[id(opened)] = opened
         return enter(opened)
@@ -176,7 +185,8 @@ class StepDetector:
         return result
 
     def _fetching(self, iterator: Any) -> None:
-        if iterator is None:
+        self._on_fetch()
+        if iterator is None or self.signal > Signal.LOADER:
             return
         dataset = id(compat.loader_state(iterator).dataset)
         if self.signal < Signal.LOADER:
@@ -226,4 +236,4 @@ def _self_of_caller() -> Any:
 
 
 def _is_capturing() -> bool:
-    return active_accelerator() == "cuda" and torch.cuda.is_current_stream_capturing()
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

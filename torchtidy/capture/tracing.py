@@ -5,6 +5,8 @@ import inspect
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from operator import methodcaller
 from types import FrameType
 from typing import Any
 
@@ -84,12 +86,20 @@ def variables_of(frame: FrameType) -> Mapping[str, Any]:
         return ChainMap(frame.f_locals, frame.f_globals, frame.f_builtins)
     if not _has_private_copy(frame):
         return {}
-    copy = frame.f_locals
     # Written back now, the copy is not written back again when the tracer returns, and so can be emptied.
-    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    # No bytecode runs between the two calls, so no other thread can change a shared variable meanwhile.
+    read = partial(getattr, frame, "f_locals")
+    write = partial(ctypes.pythonapi.PyFrame_LocalsToFast, ctypes.py_object(frame), ctypes.c_int(0))
+    copy, _ = map(methodcaller("__call__"), (read, write))
     variables = dict(copy)
     copy.clear()
     return ChainMap(variables, frame.f_globals, frame.f_builtins)
+
+
+def refresh_variables(frame: FrameType) -> None:
+    """A tracer's last act. Python 3.10 then writes its copy back, which would undo another thread's `nonlocal`."""
+    if sys.version_info < (3, 11):
+        frame.f_locals  # noqa: B018
 
 
 def _has_private_copy(frame: FrameType) -> bool:

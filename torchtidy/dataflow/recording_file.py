@@ -15,6 +15,7 @@ import msgspec
 
 MARK = "torchtidy"  # the name of the recorder's own nodes, whose first argument indexes its notes
 UNREADABLE = b'"ctrl_deps": 0,'  # on a node whose arguments the observer failed to describe
+NEW_THREAD = b"execution_trace|thread]"  # in the name of the node that stands before a thread's first op
 _USER_SCOPE = 7
 _LONGEST_LIST = 4096  # the observer cuts lists off after this
 

@@ -1,0 +1,167 @@
+"""Starts and stops the profiler and the recorder, and keeps the stretches that are worth reading."""
+
+import os
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchtidy import compat
+from torchtidy.capture.foreign import is_collecting
+from torchtidy.capture.heap import instances_of
+from torchtidy.capture.kineto import KinetoSession
+from torchtidy.capture.observer import CannotObserve, Observer
+from torchtidy.capture.patches import wrapped
+from torchtidy.capture.quiet import filtered_stderr
+from torchtidy.capture.recorder import Recorder
+from torchtidy.capture.roles import is_in_compiled_call
+
+_OTHER_PROFILER = (
+    "Another profiler (torch.profiler or torch.autograd.profiler) was active. Only one can run at a time, so "
+    "torchtidy stood back: remove it, or pass it to torchtidy.analyze()."
+)
+
+
+@dataclass(eq=False)
+class Take:
+    """One stretch of the run under the profiler."""
+
+    kineto: KinetoSession
+    recorder: Recorder | None
+    is_entry: bool  # it began with the block, so it holds the warm-up
+    is_superseded: bool = False  # its steps were marked by a weaker signal than the last
+    steps: int = 0  # whole ones
+    cut_off: str | None = None  # why
+
+
+class Takes:
+    def __init__(
+        self,
+        *,
+        make_recorder: Callable[[Observer], Recorder],
+        before_stopping: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.current: Take | None = None
+        self.kept: list[Take] = []
+        self.folder = ""
+        self.may_profile = True
+        self._may_record = True
+        self._make_recorder = make_recorder
+        self._before_stopping = before_stopping
+        self._warn = warn
+        self._observer: Observer | None = None
+        self._is_starting = False
+        self._ended_in_compiled_call = False
+
+    @contextmanager
+    def attached(self, on_other_profiler: Callable[[], None]) -> Iterator[None]:
+        def before_profiler(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            if not self._is_starting:
+                on_other_profiler()
+            return start(*args, **kwargs)
+
+        if not self.folder:
+            self.folder = tempfile.mkdtemp(prefix="torchtidy-")
+            weakref.finalize(self, _remove_folder, self.folder, os.getpid())
+        with ExitStack() as undo:
+            for owner, name in compat.profiler_start_methods():
+                undo.enter_context(wrapped(owner, name, before_profiler))
+            undo.callback(self._remove_observer)
+            undo.callback(self.end)
+            yield
+
+    def begin(self, step: int, *, record: bool) -> None:
+        # A compiled call's range cannot be ended early, and would write to the freed events of the last take.
+        if not self.may_profile or self._ended_in_compiled_call:
+            return
+        found = instances_of(torch.Tensor, torch.profiler.profile) if record else []
+        profilers = [each for each in found if issubclass(type(each), torch.profiler.profile)]
+        if compat.is_profiler_enabled() or any(map(is_collecting, profilers)):
+            self.stand_back()
+            return
+        take = self.current = Take(KinetoSession(), None, is_entry=step == 0)
+        with filtered_stderr():
+            if record and self._may_record:
+                self._prepare_recorder(take, [each for each in found if issubclass(type(each), torch.Tensor)])
+            self._is_starting = True
+            take.kineto.start()
+            self._is_starting = False
+        take.kineto.begin_step(step)
+        if take.recorder is not None:
+            take.recorder.start()
+
+    def end_step(self) -> None:
+        self._ended_in_compiled_call = False
+        if self.current is not None:
+            self.current.kineto.end_step()
+            self.current.steps += 1
+
+    def end(self) -> None:
+        take, self.current = self.current, None
+        if take is None:
+            return
+        with filtered_stderr(), ExitStack() as stopping:
+            stopping.callback(take.kineto.stop)
+            stopping.callback(self._before_stopping)
+            if take.recorder is not None:
+                stopping.callback(take.recorder.stop)
+        self._ended_in_compiled_call = not take.cut_off and is_in_compiled_call(sys._getframe())
+        if take.steps and not take.is_entry:
+            self.kept = [kept for kept in self.kept if not (kept.is_superseded or kept.is_entry)]
+        if take.steps or take.is_entry or take.cut_off:
+            self.kept.append(take)
+
+    def supersede(self) -> None:
+        """What has been captured is kept only until there is something new."""
+        self.end()
+        for take in self.kept:
+            take.is_superseded = not take.is_entry
+
+    def stand_back(self) -> None:
+        self._warn(_OTHER_PROFILER)
+        self.may_profile = False
+        self.end()
+        self._remove_observer()
+
+    def discard(self) -> None:
+        self.kept.clear()
+        _remove_folder(self.folder, os.getpid())
+
+    def abandon_in_child(self) -> None:
+        take, self.current = self.current, None
+        observer, self._observer = self._observer, None
+        if observer is not None:
+            observer.abandon_in_child()
+        if take is not None:
+            if take.recorder is not None:
+                take.recorder.abandon_in_child()
+            compat.observe_this_thread(False)
+
+    def _prepare_recorder(self, take: Take, tensors: list[torch.Tensor]) -> None:
+        try:
+            self._observer = self._observer or Observer(self.folder)
+            take.recorder = self._make_recorder(self._observer)
+            take.recorder.prepare(tensors)
+        except CannotObserve as refusal:
+            if take.recorder is not None:
+                take.recorder.stop()
+            take.recorder, self._may_record = None, False
+            self._warn(str(refusal))
+
+    def _remove_observer(self) -> None:
+        observer, self._observer = self._observer, None
+        if observer is not None:
+            with filtered_stderr():
+                observer.remove()
+
+
+def _remove_folder(folder: str, owner: int) -> None:
+    if folder and os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
