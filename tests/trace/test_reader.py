@@ -138,6 +138,17 @@ def test_backward_belongs_to_the_last_op_with_its_number_on_its_own_thread(tmp_p
     assert (inner.forward.name, inner.site.statement) == ("aten::mm", Frame("train.py", 3, "forward"))
 
 
+def test_backward_finds_its_thread_among_many_short_lived_ones(tmp_path):
+    events = [span("aten::eval", 1 + n, 1, tid=500 + n, Sequence_number=9) for n in range(60)]
+    for n in range(60):
+        events += [
+            span(f"aten::op{n}", 100 + 10 * n, 2, tid=400 - n, Sequence_number=0),
+            span(f"{NODE}op{n}", 105 + 10 * n, 2, Sequence_number=0, Fwd_thread_id=n + 1),
+        ]
+    nodes = read(tmp_path, events).matching(NODE)
+    assert [node.forward.name for node in nodes] == [f"aten::op{n}" for n in range(60)]
+
+
 def test_frames_are_found_by_time_though_they_overlap_annotations(tmp_path):
     events = [
         span("train.py(1): main", 1, 100, "python_function"),

@@ -1,6 +1,7 @@
 """How events relate: which lies inside which, who launched what, and which op a backward node undoes."""
 
 from array import array
+from bisect import bisect_right
 from itertools import count, pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ from torchtidy.trace.columns import Column, Mask
 
 _CHUNK = 1 << 16
 _FOREVER = 2**63
+_TRIED = 16
 
 
 def nest(thread: Column, start: Column, end: Column, is_leaf: Mask | None = None) -> tuple[Column, Column]:
@@ -68,13 +70,13 @@ def link_backward(
     forward = np.full(len(start), -1, np.int32)
     makers = np.flatnonzero(numbered & ~runs_node)
     nodes = np.flatnonzero(is_node)
-    unclaimed = dict(_groups(makers, thread))
+    unclaimed = sorted((ops for _, ops in _groups(makers, thread)), key=lambda ops: start.item(ops[0]))
     for _, group in _groups(nodes, forward_thread):
         best: tuple[int, int, Column] | None = None
-        for candidate, ops in unclaimed.items():
-            if start[ops[0]] > start[group].max():
-                continue
-            found = look_up(sequence, ops, sequence[group])
+        begun = bisect_right(unclaimed, start[group].max(), key=lambda ops: start.item(ops[0]))
+        # DataParallel starts threads in every step. Of so many, the oldest and the newest are tried.
+        for candidate in (*range(min(begun, _TRIED)), *range(max(begun - _TRIED, _TRIED), begun)):
+            found = look_up(sequence, unclaimed[candidate], sequence[group])
             found[start[found] > start[group]] = -1
             linked = int((found >= 0).sum())
             if linked > (best[0] if best else 0):
