@@ -12,6 +12,7 @@ import os
 import signal
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from benchmarks.harness import paired_saving, print_table, steady_process
 from benchmarks.programs import Workload, workloads
 from torchtidy.analysis.discovery import patterns
 from torchtidy.passes.equivalence import tensor_difference
+from torchtidy.passes.registry import passes
 
 _CHECKED_STEPS = 3
 _ROUNDS = 25
@@ -54,6 +56,7 @@ def serve(
 ) -> None:
     os.setpgrp()  # so that its compilers and loader workers end with it
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = cache
+    warnings.simplefilter("ignore", UserWarning)  # torch warns of some of the slow code
     step = workload.build(contender == "hand fix")
     start = clock()
     step = _WRAPPERS[contender](step)
@@ -160,7 +163,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(workloads()):
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
-    torch.compiler.reset()  # imports Dynamo, as making an optimizer does, so that no first call pays for it
+    # No first call pays for imports. Making an optimizer imports Dynamo in any case.
+    torch.compiler.reset()
+    passes()
     races = {}
     for workload in workloads().values():
         if workload.name in (options.names or workloads()):

@@ -136,6 +136,14 @@ def mode_switches() -> dict[Any, str]:
     }
 
 
+# What a graph's calls to enter autocast and inference mode return.
+ENTERED_MODES = (torch.autocast, torch._C._InferenceMode)
+
+
+def has_global_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     return bool(
         module._forward_hooks
@@ -151,12 +159,12 @@ def aten_names() -> set[str]:
     return {name[6:].partition(".")[0] for name in qualified if name.startswith("aten::")}
 
 
-def module_like(source: Any, graph: Any) -> Any:
+def module_like(source: Any, graph: Any, kind: type = torch.fx.GraphModule) -> Any:
     """A GraphModule that runs `graph`, with the source's attributes, calling convention and tracer's notes."""
-    module = torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph())
+    module = kind(torch.nn.Module(), torch.fx.Graph())
     module._modules.update(source._modules)
     module._parameters.update(source._parameters)
-    module._buffers.update(source._buffers)
+    module._buffers = source._buffers  # `to` replaces buffers, where it changes parameters in place
     module._non_persistent_buffers_set.update(source._non_persistent_buffers_set)
     module.meta.update(source.meta)
     module.training = source.training
@@ -164,6 +172,9 @@ def module_like(source: Any, graph: Any) -> Any:
         if name not in vars(module) and name != "forward":
             vars(module)[name] = attribute
     graph.set_codegen(source.graph._codegen)
+    for old, new in zip(*(each.find_nodes(op="placeholder") for each in (source.graph, graph)), strict=True):
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
     module.graph = graph
     return module
 
@@ -297,6 +308,26 @@ def dynamo_internals() -> tuple[Any, str, tuple[Any, str], str]:
     the attribute that keeps it from tracing into a function."""
     lock = torch._dynamo.convert_frame.compile_lock
     return lock, "torch._dynamo", (torch._dynamo.utils, "run_node"), "_torchdynamo_disable"
+
+
+def custom_function_tracer() -> tuple[type, str]:
+    """What Dynamo calls for an `autograd.Function` that needs a backward, as (class, method name)."""
+    return torch._dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable, "call_function"
+
+
+def graph_break(reason: str) -> Exception:
+    """To be raised while Dynamo traces."""
+    return torch._dynamo.exc.Unsupported(reason)
+
+
+def frame_being_compiled() -> Any:
+    """For a backend: something with the `f_code` and `f_locals` of the graph's frame, or None outside Dynamo."""
+    return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+
+
+def skip_frame(reason: str) -> Exception:
+    """To be raised by a backend. The code then runs as it is until Dynamo is reset."""
+    return torch._dynamo.exc.SkipFrame(reason)
 
 
 def checkpoint_operator() -> Any:

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchtidy.dataflow.components import components
-from torchtidy.dataflow.constants import data_inputs
 from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.dataflow.regions import (
     CASTS,
     HALF_PRECISION,
     RESHAPES,
     TRANSPOSES,
+    data_inputs,
     in_order,
     is_view,
     kind,

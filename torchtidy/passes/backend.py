@@ -10,10 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 from torchtidy import compat
 from torchtidy.errors import unknown_name
-from torchtidy.passes.lift import example_of, has_storage
+from torchtidy.passes.fallback import sharing
+from torchtidy.passes.handlers import leaving_modes_on_error
+from torchtidy.passes.lift import example_of
+from torchtidy.passes.lower import CONSTANT_PREFIX
 from torchtidy.passes.registry import select_passes
 from torchtidy.passes.rewrite import Entry, Rewrite, rewrite
-from torchtidy.passes.tracing import Retrace, indexes_with_tensor
+from torchtidy.passes.tracing import Retrace, indexes_with_tensor, is_left_alone
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,12 +82,15 @@ class Compiler:
         if self.options.backend is not None:
             if indexes_with_tensor(result.graph_module):
                 raise Retrace
+            _declare_constants(result.graph_module)
             compiled = compat.compiler_named(self.options.backend)(result.graph_module, example_inputs)
         self.rewrites.graphs += 1
         self.rewrites.applied += result.applied
         self.rewrites.declined += result.declined
         if result.modified and result.writes_inputs:
-            return _unless_sharing_changes(compiled, gm.forward, example_inputs)
+            compiled = _unless_sharing_changes(compiled, gm.forward, example_inputs)
+        if any(gm.graph.find_nodes(op="call_function", target=switch) for switch in compat.mode_switches()):
+            compiled = leaving_modes_on_error(compiled)
         return compiled
 
     def _rewrite(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Rewrite:
@@ -133,19 +139,28 @@ def backend(
     for name in options or ():
         if name not in known:
             raise unknown_name("option", name, known)
-    return Compiler(Options(**(options or {})))(gm, example_inputs)
+    chosen = Options(**(options or {}))
+    frame = compat.frame_being_compiled()
+    if chosen.backend is None and frame is not None and is_left_alone(frame):
+        raise compat.skip_frame("torchtidy leaves optimizers as they are")
+    return Compiler(chosen)(gm, example_inputs)
+
+
+def _declare_constants(gm: fx.GraphModule) -> None:
+    """Compilers trace with fake tensors, and take a real one only in the way that `torch.tensor` gives it."""
+    for node in gm.graph.find_nodes(op="get_attr"):
+        if node.target.startswith(CONSTANT_PREFIX):
+            with gm.graph.inserting_after(node):
+                lifted = gm.graph.call_function(torch.ops.aten.lift_fresh_copy.default)
+            node.replace_all_uses_with(lifted)
+            lifted.args = (node,)
+    gm.recompile()
 
 
 def _unless_sharing_changes(
     rewritten: Callable[..., Any], original: Callable[..., Any], examples: Sequence[Any]
 ) -> Callable[..., Any]:
     """Dynamo does not guard which inputs share memory, and a rewrite that moves a write depends on it."""
-    positions = [position for position, given in enumerate(examples) if has_storage(given)]
-
-    def sharing(inputs: Sequence[Any]) -> list[int]:
-        first: dict[int, int] = {}
-        return [first.setdefault(id(inputs[each].untyped_storage()), each) for each in positions]
-
     expected = sharing(examples)
 
     def choose(*inputs: Any) -> Any:

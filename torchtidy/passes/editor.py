@@ -60,6 +60,8 @@ class Editor:
         def emitted(*args: Any) -> tuple[Any, ...]:
             return tuple(leaves(function(*args)))
 
+        named = getattr(function, "func", function)  # so that the graph's code says what runs
+        emitted.__name__ = emitted.__qualname__ = getattr(named, "__name__", "emitted").strip("<>")
         return self._emit(Op(FUNCTION, {"function": emitted, "args": list(args)}, ()))
 
     def as_function(self, ops: Iterable[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
@@ -129,7 +131,7 @@ class Editor:
         substitution = Substitution(self._lifted, edits, earlier, self.exact)
         for old, new in list(edits.replaced.items()):
             if not substitution.check(old, new):
-                edits.replaced[old] = self._copy(old, new)
+                edits.replaced[old] = self._copy(old, new, substitution)
         self._check_erased()
         if self._must_measure:
             self.note(require_faster(self._lifted, edits, self._lifted.modes[self._anchor]))
@@ -206,7 +208,7 @@ class Editor:
             return self.call("detach", new)
         return new
 
-    def _copy(self, old: Value, new: Value) -> Value:
+    def _copy(self, old: Value, new: Value, substitution: Substitution) -> Value:
         """`new` in memory of its own, laid out as `old` was."""
         self._beside(old, new)
         order = sorted(range(old.ndim), key=lambda dim: -self.graph.hint(old.stride[dim]))
@@ -215,6 +217,9 @@ class Editor:
         if same_strides(old, replace(old, stride=_dense_strides(old, order))):
             copy = self.call("clone", self.call("permute", new, order), memory_format="contiguous_format")
             return self.call("permute", copy, [order.index(dim) for dim in range(old.ndim)])
+        copy = self.call("clone", new, memory_format="contiguous_format")
+        if substitution.layout_serves(old, copy):
+            return copy
         raise Declined("a result has gaps or overlaps in memory, which a copy would not keep")
 
 

@@ -3,6 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -11,23 +12,13 @@ import torch
 from torchtidy import compat
 from torchtidy.passes.backend import Compiler, GraphBreak
 from torchtidy.passes.modes import Mode
-from torchtidy.passes.tracing import MAX_NODES, Retrace, TooLarge, tracing
+from torchtidy.passes.tracing import MAX_NODES, Retrace, TooLarge, is_left_alone, tracing
 from torchtidy.source import Frame, Site, is_framework
 
 _MAX_COMPILES = 8  # of one function, as in Dynamo
+# Passes do more with fixed sizes, and a loop's last batch should not cost the others that.
+_STATIC_COMPILES = 2
 _SHAPES_TRIED = 3  # a match may need a long loop, so one small input does not settle the matter
-
-_LEFT_ALONE = (
-    torch.optim.Optimizer,
-    torch.optim.lr_scheduler.LRScheduler,
-    torch.amp.GradScaler,
-    torch.utils.data.DataLoader,
-    torch.utils.data.Dataset,
-    compat.loader_iterator_base(),
-)
-_BACKWARD = {
-    function.__code__ for function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-}
 
 
 class Idle:
@@ -70,13 +61,14 @@ class Gate:
         self._compiler = compiler
         self._idle = Idle()
         self._compiles: Counter[CodeType] = Counter()
+        self._kinds: Counter[Hashable] = Counter()  # compiles, by kind of call
         self._untraceable: dict[CodeType, Any] = {}
         self._skip = compat.run_frame_as_it_is(and_its_callees=False)
         self._skip_all = compat.run_frame_as_it_is(and_its_callees=True)
 
     def __call__(self, frame: Any, convert: Callable[[], Any]) -> Any:
         code = frame.f_code
-        if code in _BACKWARD or _belongs_to(frame, _LEFT_ALONE):
+        if is_left_alone(frame):
             return self._skip_all
         if code in self._untraceable:
             return self._untraceable[code]
@@ -98,7 +90,7 @@ class Gate:
             compat.dynamo_refusals(),
         )
         try:
-            result = self._convert(convert)
+            result = self._convert(convert, is_static=self._kinds[call[0]] < _STATIC_COMPILES)
         except TooLarge:
             self._note(f"it unrolls to more than {MAX_NODES:,} operations", code)
             return self._untraceable.setdefault(code, self._skip_all)
@@ -130,17 +122,19 @@ class Gate:
             self._idle.add(call)
             return self._skip_all
         self._compiles[code] += 1
+        self._kinds[call[0]] += 1
         return result
 
-    def _convert(self, convert: Callable[[], Any]) -> Any:
+    def _convert(self, convert: Callable[[], Any], *, is_static: bool) -> Any:
         for_compiler = self._compiler.options.backend is not None
+        traced = partial(tracing, for_compiler=for_compiler, is_static=is_static)
         try:
-            with tracing(through_tensor_indices=True, for_compiler=for_compiler):
+            with traced(through_tensor_indices=True):
                 return convert()
         except Exception as error:
             if not isinstance(getattr(error, "inner_exception", None), Retrace):
                 raise
-        with tracing(through_tensor_indices=False, for_compiler=for_compiler):
+        with traced(through_tensor_indices=False):
             return convert()
 
     def _note(self, reason: str, code: CodeType, statement: Frame | None = None) -> None:
@@ -148,15 +142,6 @@ class Gate:
         found = GraphBreak(reason, file, line)
         if found not in self._compiler.rewrites.graph_breaks:
             self._compiler.rewrites.graph_breaks.append(found)
-
-
-def _belongs_to(frame: Any, kinds: tuple[type, ...]) -> bool:
-    """Whether a frame is a method of such an object, or a decorator's wrapper around one."""
-    names = frame.f_code.co_varnames
-    first = frame.f_locals.get(names[0]) if names else None
-    if names[:1] == ("args",) and isinstance(first, tuple) and first:
-        return is_framework(frame.f_code.co_filename) and isinstance(first[0], kinds)
-    return names[:1] == ("self",) and isinstance(first, kinds)
 
 
 def _summary(message: str) -> str:

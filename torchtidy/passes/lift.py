@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,13 +20,14 @@ from torchtidy.passes.metadata import Metadata, NoMetadata, is_symbolic, leaves,
 from torchtidy.passes.modes import Mode
 from torchtidy.passes.spelling import FUNCTION
 from torchtidy.passes.spy import NotUnderstood, Spy
-from torchtidy.passes.targets import changes_tensor_state, is_transform, transparent_callable
+from torchtidy.passes.targets import changes_tensor_state, is_tracers_note, is_transform, transparent_callable
+from torchtidy.source import Frame
 
 # Keys of `node.meta`.
 EMITTED_FUNCTION = "torchtidy_function"
-INTERNAL_OUTPUTS = (
-    "internal_outputs"  # positions of outputs that are used, but that no caller sees or changes
-)
+INTERNAL_OUTPUTS = "internal_outputs"  # positions of outputs that are read, but that no caller gets
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 @dataclass
@@ -53,6 +55,16 @@ def lift(module: fx.GraphModule, example_inputs: Sequence[Any], like: Lifted | N
 
 def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
+
+
+def frames_of(node: fx.Node) -> tuple[Frame, ...]:
+    """Where the tracer saw the call, innermost first."""
+    return _frames_in(node.meta.get("stack_trace") or "")
+
+
+@lru_cache(maxsize=1024)
+def _frames_in(stack: str) -> tuple[Frame, ...]:
+    return tuple(Frame(file, int(line)) for file, line in reversed(_FRAME.findall(stack)))
 
 
 def _shape_env(inputs: Sequence[Any]) -> Any:
@@ -115,6 +127,8 @@ class _Lifter:
             return [], None
         if node.target is operator.getitem and isinstance(args[0], (list, tuple)) and not values_of(args[1]):
             return [], args[0][self._metadata.hint(args[1]) if is_symbolic(args[1]) else args[1]]
+        if is_tracers_note(node):
+            return [], None
         try:
             return self._understood(node, args, kwargs)
         except (NotUnderstood, NoMetadata):

@@ -15,6 +15,7 @@ from torchtidy.passes.liveness import Edits, has_effect
 from torchtidy.passes.metadata import is_symbolic, leaves, mapped, size_of, values_of
 from torchtidy.passes.spelling import FUNCTION, call_for, operator_for
 
+CONSTANT_PREFIX = "_torchtidy_constant_"
 _ORIGIN_KEYS = ("stack_trace", "nn_module_stack")
 
 
@@ -209,9 +210,7 @@ class _Lowering:
 
     def _new_attribute(self, tensor: Any) -> str:
         number = len(self._attributes)
-        while (
-            hasattr(self._lifted.module, name := f"_torchtidy_constant_{number}") or name in self._attributes
-        ):
+        while hasattr(self._lifted.module, name := f"{CONSTANT_PREFIX}{number}") or name in self._attributes:
             number += 1
         self._attributes[name] = tensor
         return name

@@ -206,6 +206,8 @@ class Metadata:
             if isinstance(tensor, torch.Tensor)
         }
         results = [_Result(self.value_of(out), storages.get(id(out.untyped_storage()))) for out in outputs]
+        for result in results if on_meta else ():
+            result.value.device = op.inputs[0].device
         if not all(result.value.is_plain for result in results):
             return f"what {op.name} returns depends on its data"
         return results

@@ -57,7 +57,7 @@ def _optimize(target: Any, options: Options, dynamic: bool | None) -> Any:
     original = _twins[target].original if target in _twins else target
     twin = object.__new__(_twin_class(type(original)))
     twin.__dict__ = original.__dict__
-    _twins[twin] = _Twin(original, _Function(original.forward, options, dynamic))
+    _twins[twin] = _Twin(original, options, dynamic)
     return twin
 
 
@@ -79,7 +79,8 @@ class _Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        # Dynamo keeps no guard on the hooks for all modules.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.has_global_hooks():
             return function(*args, **kwargs)
         if self._compiler.rewrites.applied or self._compiler.options.backend is not None:
             return self._compiled(*args, **kwargs)
@@ -106,10 +107,16 @@ class _Function:
 class _Twin:
     """What an optimized module has of its own. Everything else, its `__dict__` included, is the original's."""
 
-    def __init__(self, original: nn.Module, function: _Function) -> None:
+    def __init__(self, original: nn.Module, options: Options, dynamic: bool | None) -> None:
         self.original = original
-        self.function = function
-        self.forward: Callable[..., Any] = function
+        self.replacement: Callable[..., Any] | None = None  # what was assigned to the twin's `forward`
+        self._function = _Function(original.forward, options, dynamic)
+
+    @property
+    def function(self) -> _Function:
+        if (forward := self.original.forward) != self._function.__wrapped__:
+            self._function = _Function(forward, *self._function.settings)
+        return self._function
 
 
 _twins: "WeakKeyDictionary[nn.Module, _Twin]" = WeakKeyDictionary()
@@ -124,10 +131,18 @@ class _Forward:
     def __get__(self, module: nn.Module | None, owner: Any = None) -> Any:
         # A replica that DataParallel made has weights of its own, and no twin.
         twin = None if module is None or torch.compiler.is_compiling() else _twins.get(module)
-        return self._plain.__get__(module, owner) if twin is None else twin.forward
+        if twin is not None:
+            return twin.replacement or twin.function
+        return self._plain.__get__(module, owner)
 
     def __set__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
-        _twins[module].forward = forward
+        _twins[module].replacement = forward
+
+
+def _init_plainly(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """A module can make others of its own class, as slicing a Sequential does. Those are ordinary modules."""
+    module.__class__ = type(module).__bases__[0]
+    type(module).__init__(module, *args, **kwargs)
 
 
 def _reduce_twin(twin: nn.Module, _: Any) -> Any:
@@ -145,6 +160,7 @@ def _twin_class(kind: type[nn.Module]) -> type[nn.Module]:
     members = {
         "__module__": kind.__module__,
         "__doc__": kind.__doc__,
+        "__init__": _init_plainly,
         "__reduce_ex__": _reduce_twin,
         "__deepcopy__": _copy_twin,
         "forward": _Forward(kind.forward),

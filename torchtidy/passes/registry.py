@@ -16,11 +16,11 @@ _ORDER = (
     "hoist-cat",
     "avoid-materialization",
     "split-cat",
-    "fuse-native",
-    "reuse-results",  # after those that look into masks and tables, which it hides
     "batch-linears",
     "batch-chunk-ops",
     "vectorize-loop",
+    "fuse-native",  # after the batching passes, which cannot batch all that it emits
+    "reuse-results",  # after those that look into masks and tables, which it hides
 )
 
 

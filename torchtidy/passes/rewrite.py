@@ -1,11 +1,11 @@
 """Runs the passes over one FX graph."""
 
 import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
 
 from torchtidy import compat
@@ -13,16 +13,16 @@ from torchtidy.dataflow.graph import Op, Value
 from torchtidy.errors import TorchtidyError
 from torchtidy.passes.base import Declined, Matched, NotFaster, Pass
 from torchtidy.passes.editor import Editor
-from torchtidy.passes.lift import Lifted, lift
+from torchtidy.passes.fallback import with_fallback
+from torchtidy.passes.lift import Lifted, frames_of, lift
 from torchtidy.passes.liveness import Edits
 from torchtidy.passes.lower import lower
 from torchtidy.passes.registry import select_passes
 from torchtidy.passes.substitution import Sharing
-from torchtidy.source import Frame, Site
+from torchtidy.source import Site
 
 _MAX_SWEEPS = 4  # over all passes, since one may uncover work for another
 _MAX_ROUNDS = 12  # of one pass, for matches that overlap
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 FAULT = "a fault in torchtidy"
 
@@ -70,7 +70,8 @@ def rewrite(
 ) -> Rewrite:
     """Apply the passes to a graph from Dynamo, `symbolic_trace` or `make_fx`, which is left as it was.
 
-    The result holds for inputs like the examples, under the present grad and autocast state.
+    The rewrite holds for inputs like the examples, under the present grad and autocast state. Where the
+    tracer keeps no guards, the resulting module checks that itself, and otherwise calls the original.
     `exact` keeps to rewrites that give the same bits, `disable` and `only` choose passes by name, and
     `allow_random` permits rewrites that change the random stream.
     """
@@ -83,7 +84,17 @@ def rewrite(
         raise TorchtidyError(f"example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
     chosen = select_passes(only, disable)
     with compat.without_dispatch_modes():
-        return _Rewriter(gm, example_inputs, exact, allow_random).run(chosen)
+        result = _Rewriter(gm, example_inputs, exact, allow_random).run(chosen)
+    if result.modified and not _is_guarded(gm):
+        result.graph_module = with_fallback(result.graph_module, gm, example_inputs, result.writes_inputs)
+    return result
+
+
+def _is_guarded(gm: fx.GraphModule) -> bool:
+    """Whether the graph is Dynamo's, or states with symbols which sizes it takes."""
+    inputs = [node.meta for node in gm.graph.find_nodes(op="placeholder")]
+    sizes = (size for meta in inputs for size in getattr(meta.get("val"), "shape", ()))
+    return all("example_value" in meta for meta in inputs) or any(isinstance(s, torch.SymInt) for s in sizes)
 
 
 class _Rewriter:
@@ -194,9 +205,8 @@ def _require_uniform(lifted: Lifted, ops: Sequence[Op]) -> None:
 
 
 def _entry(lifted: Lifted, each: Pass[Any], match: Matched, detail: str, not_faster: bool = False) -> Entry:
-    stack = lifted.nodes[max(match.ops, key=lambda op: op.index)].meta.get("stack_trace") or ""
-    frames = [Frame(file, int(line)) for file, line in _FRAME.findall(stack)]
-    file, line, _ = Site(tuple(reversed(frames))).statement or (None, None, None)
+    node = lifted.nodes[max(match.ops, key=lambda op: op.index)]
+    file, line, _ = Site(frames_of(node)).statement or (None, None, None)
     return Entry(each.name, detail, file, line, not_faster)
 
 

@@ -11,6 +11,7 @@ from torchtidy.passes.base import Declined
 from torchtidy.passes.lift import Lifted
 from torchtidy.passes.liveness import Edits
 from torchtidy.passes.metadata import NoMetadata, mapped
+from torchtidy.passes.spelling import FUNCTION
 
 # Autograd refuses an in-place change to what these return.
 _MULTI_VIEWS = frozenset(
@@ -51,6 +52,23 @@ _SAVE_NO_INPUT = frozenset(
         "vstack",
     ]
 )
+_SAVE_RESULT = frozenset(
+    [
+        "exp",
+        "expm1",
+        "log_softmax",
+        "logsumexp",
+        "reciprocal",
+        "relu",
+        "rsqrt",
+        "scaled_dot_product_attention",
+        "sigmoid",
+        "softmax",
+        "sqrt",
+        "tan",
+        "tanh",
+    ]
+)
 _READ_THE_LAYOUT = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _LAYOUT_BUDGET = 2000  # ops through which other strides are followed before a copy is made instead
 
@@ -89,7 +107,7 @@ class Substitution:
         if old.storage == new.storage:
             return self._check_same_memory(old, new)
         self._require_no_alias_is_lost(old)
-        if self._sharing_shows(old, new) or not self._layout_serves(old, new):
+        if self._sharing_shows(old, new) or not self.layout_serves(old, new):
             return False
         merged = self._group(old.storage) | self._group(new.storage)
         if new.producer not in self._edits.emitted or len(merged) < 64 or self._is_returned(old.storage):
@@ -138,7 +156,7 @@ class Substitution:
             raise Declined(
                 "a view is changed in place or returned, which autograd forbids for a split's pieces"
             )
-        if self._layout_serves(old, new):
+        if self.layout_serves(old, new):
             return True
         if is_changed or is_seen:
             raise Declined("a view would get other strides")
@@ -190,7 +208,7 @@ class Substitution:
             return True
         is_returned = any(map(self._is_returned, mine))
         is_reachable = any(self._is_outside(storage) or self._is_returned(storage) for storage in theirs)
-        if is_returned and (is_reachable or (new.requires_grad and self._belongs_to_autograd(new, theirs))):
+        if is_returned and (is_reachable or self._newly_belongs_to_autograd(old, new, theirs)):
             return True
         is_constant = new in self._edits.constants
         return is_reachable and not is_constant and any(map(self._is_saved, mine))
@@ -223,17 +241,16 @@ class Substitution:
     def _emitted_writers(self) -> list[Op]:
         return [op for op in self._edits.emitted if op.writes]
 
-    def _belongs_to_autograd(self, new: Value, storages: Iterable[int]) -> bool:
-        """Whether backward would fail if the caller changed this value in place."""
-        source = new
-        while source.producer and source.producer.inputs and source.producer.inputs[0].storage == new.storage:
-            source = source.producer.inputs[0]
-        producer = source.producer
+    def _newly_belongs_to_autograd(self, old: Value, new: Value, storages: Iterable[int]) -> bool:
+        """Whether backward would now fail if the caller changed this value in place."""
+        if not new.requires_grad:
+            return False
         if _is_multi_view(new) or any(map(self._is_saved, storages)):
             return True
-        return producer is not None and producer not in self._edits.emitted and producer.name in _SAVE_RESULT
+        is_emitted = _maker(new) in self._edits.emitted
+        return _is_saved_by_maker(new) and not (is_emitted and _is_saved_by_maker(old))
 
-    def _layout_serves(self, old: Value, new: Value) -> bool:
+    def layout_serves(self, old: Value, new: Value) -> bool:
         """Follow other strides through the graph until they are gone, and see that nothing depends on them."""
         if old.offset != new.offset or not same_strides(old, new):
             if any(user.name in _READ_THE_LAYOUT for view in self._views(old) for user in view.users):
@@ -278,9 +295,6 @@ class Substitution:
         return redone.outputs if same_choice else None
 
 
-_SAVE_RESULT = frozenset(["exp", "log_softmax", "relu", "sigmoid", "softmax", "tanh", "sqrt", "rsqrt"])
-
-
 def same_strides(first: Value, second: Value) -> bool:
     pairs = zip(first.shape, first.stride, second.stride, strict=True)
     return 0 in first.shape or all(size == 1 or mine == theirs for size, mine, theirs in pairs)
@@ -288,6 +302,18 @@ def same_strides(first: Value, second: Value) -> bool:
 
 def _is_view(value: Value, op: Op) -> bool:
     return any(value.storage == source.storage for source in op.inputs)
+
+
+def _maker(value: Value) -> Op | None:
+    """The op that allocated the value's memory."""
+    while value.producer is not None and _is_view(value, value.producer):
+        value = value.producer.inputs[0]
+    return value.producer
+
+
+def _is_saved_by_maker(value: Value) -> bool:
+    maker = _maker(value)
+    return maker is not None and (maker.name in _SAVE_RESULT or maker.name == FUNCTION)
 
 
 def _is_multi_view(value: Value) -> bool:

@@ -75,6 +75,12 @@ def changes_tensor_state(node: fx.Node) -> bool:
     return _name(node) in _STATE_CHANGES
 
 
+def is_tracers_note(node: fx.Node) -> bool:
+    """No use of a tensor: `export` asserts its dtype before a cast, and `make_fx` detaches what is saved."""
+    is_idle_detach = node.target is torch.ops.aten.detach.default and all(map(is_tracers_note, node.users))
+    return is_idle_detach or _name(node) == "_assert_tensor_metadata"
+
+
 def is_transform(target: Any) -> bool:
     """Whether a call belongs to `torch.func` or to forward-mode autograd."""
     return str(getattr(target, "__module__", "")).startswith(_TRANSFORM_MODULES)

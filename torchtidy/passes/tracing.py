@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
@@ -12,13 +13,24 @@ import torch
 from torch import fx
 
 from torchtidy import compat
-from torchtidy.passes.lift import example_of
+from torchtidy.passes.handlers import has_handler
+from torchtidy.passes.lift import example_of, frames_of
 from torchtidy.passes.metadata import leaves
+from torchtidy.source import is_framework
 
 # Dynamo unrolls every loop, at about a millisecond a node.
 MAX_NODES = 50_000
 
 _INDEXING = (operator.getitem, operator.setitem)
+_UPDATERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_LEFT_ALONE = (
+    *_UPDATERS,
+    torch.utils.data.DataLoader,
+    torch.utils.data.Dataset,
+    compat.loader_iterator_base(),
+)
+_OPTIM_FOLDER = os.path.dirname(torch.optim.__file__) + os.sep
+_BACKWARD = {each.__code__ for each in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)}
 
 
 class Retrace(Exception):
@@ -30,21 +42,30 @@ class TooLarge(BaseException):
 
 
 @contextmanager
-def tracing(*, through_tensor_indices: bool, for_compiler: bool) -> Iterator[None]:
+def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool = False) -> Iterator[None]:
     lock, logger_name, (owner, runner), disabled = compat.dynamo_internals()
     settings: dict[str, Any] = {
         "trace_numpy": False,  # it would draw NumPy's random numbers from torch
+        # By default Dynamo misses a hook that is added later, and compiles again as a module counts its calls.
+        "skip_nnmodule_hook_guards": False,
+        "allow_unspec_int_on_nn_module": True,
+        "rewrite_assert_with_torch_assert": False,  # it would raise another kind of error
         # These count everyone's entries for a piece of code. The gate keeps a count of our own.
         "recompile_limit": 1 << 16,
         "accumulated_recompile_limit": 1 << 16,
     }
+    if is_static:  # whatever sizes other users of this code have had
+        settings["automatic_dynamic_shapes"] = False
     if not for_compiler:
+        settings["enable_dynamo_decompositions"] = False
         settings["optimize_ddp"] = False  # without a compiler, gradients are ready one by one in any case
     with ExitStack() as stack:
         stack.enter_context(lock)
         stack.enter_context(compat.dynamo_settings(**settings))
         watched = _watching(getattr(owner, runner), through_tensor_indices)
         stack.enter_context(mock.patch.object(owner, runner, watched))
+        if not for_compiler:
+            stack.enter_context(mock.patch.object(*compat.custom_function_tracer(), _leave_custom_function))
         for method in _optimizer_methods():
             stack.enter_context(mock.patch.object(method, disabled, True, create=True))
         # What Dynamo would warn of is kept in `rewrites.graph_breaks`. Asking for its logs still works.
@@ -53,6 +74,18 @@ def tracing(*, through_tensor_indices: bool, for_compiler: bool) -> Iterator[Non
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield
+
+
+def is_left_alone(frame: Any) -> bool:
+    """Whether a frame is backward, or part of an optimizer or a loader, or a decorator's wrapper around one."""
+    code = frame.f_code
+    if code in _BACKWARD or code.co_filename.startswith(_OPTIM_FOLDER):
+        return True
+    names = code.co_varnames
+    first = frame.f_locals.get(names[0]) if names else None
+    if names[:1] == ("args",) and isinstance(first, tuple) and first:
+        return is_framework(code.co_filename) and isinstance(first[0], _LEFT_ALONE)
+    return names[:1] == ("self",) and isinstance(first, _LEFT_ALONE)
 
 
 def indexes_with_tensor(gm: fx.GraphModule) -> bool:
@@ -72,12 +105,18 @@ def _watching(run_node: Callable[..., Any], through_tensor_indices: bool) -> Cal
         count += 1
         if count > MAX_NODES:
             raise TooLarge
+        if any(map(has_handler, frames_of(node))):
+            raise compat.graph_break("an op in a try block, whose handler would miss a graph's errors")
         if through_tensor_indices and node.target in _INDEXING and isinstance(args[0], torch.Tensor):
             # `x[t]` has the same sizes whatever `t` holds. The node itself still indexes with the tensor.
             args = (args[0], _with_scalars_as_zero(args[1]), *args[2:])
         return run_node(tracer, node, args, *rest)
 
     return watched
+
+
+def _leave_custom_function(*_: Any, **__: Any) -> None:
+    raise compat.graph_break("a custom autograd function, whose second derivative tracing would lose")
 
 
 def _with_scalars_as_zero(index: Any) -> Any:
@@ -91,8 +130,8 @@ def _is_scalar_index(index: Any) -> bool:
 
 
 def _optimizer_methods() -> set[FunctionType]:
-    kinds = [torch.optim.Optimizer]
+    kinds: list[type] = [*_UPDATERS]
     for kind in kinds:
         kinds.extend(kind.__subclasses__())
-    methods = (vars(kind).get(name) for kind in kinds for name in ("step", "zero_grad"))
+    methods = (vars(kind).get(name) for kind in kinds for name in ("step", "zero_grad", "update", "unscale_"))
     return {method for method in methods if isinstance(method, FunctionType)}
