@@ -17,6 +17,7 @@ _HOMES = {
     "bench": "torchtidy.estimate.bench",
     "optimize": "torchtidy.passes.optimize",
     "profile": "torchtidy.capture.profiler",
+    "read_trace": "torchtidy.trace.reader",
     "report_all_anti_patterns": "torchtidy.integrations.pattern_matcher",
     "rewrite": "torchtidy.passes.rewrite",
     "trace_handler": "torchtidy.integrations.handler",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from torchtidy.passes.optimize import optimize
     from torchtidy.passes.rewrite import rewrite
     from torchtidy.report.report import Report
+    from torchtidy.trace.reader import read_trace
 
 __all__ = [
     "Finding",
@@ -46,6 +48,7 @@ __all__ = [
     "bench",
     "optimize",
     "profile",
+    "read_trace",
     "report_all_anti_patterns",
     "rewrite",
     "trace_handler",
