@@ -7,7 +7,8 @@ from torchtidy.analysis.collectives import Collectives
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.work import own_rows
-from torchtidy.estimate.timeline import Change, saving_s
+from torchtidy.estimate.kernel_saving import KernelSaving
+from torchtidy.estimate.timeline import Change
 from torchtidy.safety import Safety
 from torchtidy.source import Site
 from torchtidy.trace import vocabulary
@@ -31,11 +32,26 @@ _OVERLAP = """\
 work = dist.{call}(..., async_op=True)
 independent_work()
 work.wait()"""
+_PREFETCH = """\
+# Shard each block on its own, so that the next is gathered while this one computes.
+for block in model.blocks:
+    fully_shard(block, reshard_after_forward=False)  # more memory, and no gather in backward
+# FullyShardedDataParallel has auto_wrap_policy, forward_prefetch=True and ShardingStrategy.SHARD_GRAD_OP."""
+_FSDP = r"^(?:FSDP::|FullyShardedDataParallel\.)"
+_POINT_TO_POINT = """\
+# Post transfers early and wait late. In a pipeline, more micro-batches shrink the wait.
+requests = dist.batch_isend_irecv(transfers)
+independent_work()
+for request in requests:
+    request.wait()"""
+_BARRIER = "# Delete dist.barrier() from the loop: collectives keep the ranks in step already."
 _CALLS = {
-    "all_to_all_single": r"all_?to_?all",
-    "all_gather_into_tensor": r"all_?gather",
-    "reduce_scatter_tensor": r"reduce_?scatter",
-    "broadcast": r"broadcast",
+    r"all_?to_?all": _OVERLAP.format(call="all_to_all_single"),
+    r"all_?gather": _OVERLAP.format(call="all_gather_into_tensor"),
+    r"reduce_?scatter": _OVERLAP.format(call="reduce_scatter_tensor"),
+    r"broadcast": _OVERLAP.format(call="broadcast"),
+    r"send|recv": _POINT_TO_POINT,
+    r"barrier": _BARRIER,
 }
 
 
@@ -61,7 +77,8 @@ class ExposedCommunication(Pattern):
     ## Fix
 
     Start it early and wait late. For DDP's gradients, use smaller buckets so that they start sooner, or a
-    compression hook so that there is less to send.
+    compression hook so that there is less to send. For FSDP, shard block by block so that gathers are
+    prefetched.
 
     ```python
     work = dist.all_reduce(statistics, async_op=True)
@@ -90,20 +107,20 @@ class ExposedCommunication(Pattern):
             return
         running = Intervals.of(events, kernels) | Intervals.of(host, spans)
         exposed_share = timeline.share(exposed) / timeline.share(running)
-        shares = kernels.astype(np.float64)
-        bound = saving_s(run, Change(host=((exposed & on_host, 1.0),), device=shares))
+        change = Change(host=((exposed & on_host, 1.0),), device=kernels.astype(np.float64))
+        saving = KernelSaving.of(run, change)
         rows = np.append(timeline.kernels.launchers(kernels), np.flatnonzero(spans))
         fix, safety, site = _advice(run, kernels, spans, exposed)
         yield Match(
             message=f"{exposed_share:.0%} of the time in collectives has no compute beside it, "
-            "waits for slower ranks included.",
+            "waits for slower ranks included."
+            + (" As profiled, the host is too slow to gain much from that time." * saving.is_held_back),
             fix=fix,
             safety=safety,
             events=run.trace.events(rows),
             site=site,
             count=device.per_step(run, kernels.sum() + spans.sum()),
-            bound_s=bound,
-            basis="if all of it were hidden" + device.limit_note(run, shares * exposed_share, bound),
+            **saving.bound("if all of it were hidden"),
         )
 
 
@@ -126,14 +143,18 @@ def _advice(run: Run, kernels: Mask, spans: Mask, exposed: Intervals) -> tuple[s
             return _SMALLER_BUCKETS, "close", site
         return _COMPRESS, "changes-training", site
 
-    named = {call: host.matching(f"^(?:nccl|gloo|c10d):.*{regex}") for call, regex in _CALLS.items()}
-    times = {call: exposed_ns(rows, rows) for call, rows in named.items()}
-    times["all_reduce"] = exposed.total - sum(times.values())
     if kernels.any():
         site = device.site_of_kernels(run, kernels & ~timeline.kernels.launched_by(gradients))
     else:
         site = device.typical_site(run, np.flatnonzero(host.matching("^c10d::") & ~gradients))
-    return _OVERLAP.format(call=max(times, key=times.__getitem__)), "exact", site
+    sharding = host.matching(_FSDP)
+    if sharding.any() and exposed_ns(sharding, host.matching("gather|scatter")) > exposed.total / 2:
+        return _PREFETCH, "close", site
+
+    named = {fix: host.matching(f"^(?:nccl|gloo|c10d):.*(?:{regex})") for regex, fix in _CALLS.items()}
+    times = {fix: exposed_ns(rows, rows) for fix, rows in named.items()}
+    times[_OVERLAP.format(call="all_reduce")] = exposed.total - sum(times.values())
+    return max(times, key=times.__getitem__), "exact", site
 
 
 def _backward(run: Run) -> Intervals:

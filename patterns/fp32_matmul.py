@@ -5,8 +5,9 @@ import numpy as np
 from torchtidy.analysis import device
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
+from torchtidy.estimate.kernel_saving import KernelSaving
 from torchtidy.estimate.precision import tf32_shares, untuned_float32_matmuls
-from torchtidy.estimate.timeline import Change, saving_s
+from torchtidy.estimate.timeline import Change
 
 _NOTABLE_SHARE = 0.01
 
@@ -50,8 +51,7 @@ class Fp32Matmul(Pattern):
         slow = run.shared(untuned_float32_matmuls)
         if device.share_of_compute(run, slow) < _NOTABLE_SHARE:
             return
-        timeline, shares = run.timeline, tf32_shares(run)
-        saving = saving_s(run, Change(device=shares))
+        timeline, saving = run.timeline, KernelSaving.of(run, Change(device=tf32_shares(run)))
         yield Match(
             message=f"Float32 matmuls take {device.share_of_compute(run, slow):.0%} of the compute time, "
             f"and do not use the TF32 cores of this {timeline.gpu.name or 'GPU'}.",
@@ -59,7 +59,5 @@ class Fp32Matmul(Pattern):
             events=run.trace.events(timeline.kernels.launchers(slow)),
             site=device.site_of_kernels(run, slow),
             count=device.per_step(run, np.count_nonzero(slow)),
-            modelled_s=saving,
-            basis=f"assuming that large matmuls run {timeline.gpu.tf32_speedup:g}x as fast"
-            + device.limit_note(run, shares, saving),
+            **saving.estimate(f"assuming that large matmuls run {timeline.gpu.tf32_speedup:g}x as fast"),
         )

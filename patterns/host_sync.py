@@ -1,4 +1,3 @@
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -7,11 +6,11 @@ import numpy as np
 from torchtidy.analysis import device
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
-from torchtidy.estimate.timeline import removing, saving_s
+from torchtidy.estimate.timeline import Change, removing, saving_s
 from torchtidy.safety import Safety
 from torchtidy.source import Site
 from torchtidy.trace import vocabulary
-from torchtidy.trace.columns import Column, Mask
+from torchtidy.trace.columns import RUNTIME, Column, Mask
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.kernels import mask_of
 
@@ -19,6 +18,7 @@ from torchtidy.trace.kernels import mask_of
 _MOST_LOCATED = 200
 # Every `.to(device)` ends in a sync. Like an explicit one, it matters only with a queue to wait for.
 _REAL_WAIT_NS = 100_000
+_MOST_KINDS_NAMED = 3
 
 
 class _Kind(NamedTuple):
@@ -33,7 +33,7 @@ _SCALER = _Kind(
     "close",
 )
 _BRANCH = _Kind(
-    "`if` on a device tensor",
+    "an `if` on a device tensor",
     "x = torch.where(condition, a, b)  # choose on the device\n"
     "failed = failed | x.isnan().any()  # or gather a check there, and read it every 100 steps",
 )
@@ -42,35 +42,38 @@ _ITEM = _Kind(
     "total += loss.detach()  # stays on the device\nif step % 100 == 0:\n    print(total.item())",
 )
 _MASK = _Kind(
-    "Indexing with a boolean mask",
+    "indexing with a boolean mask",
     "total = torch.where(mask, x, 0).sum()  # for x[mask].sum()\n"
     "x = torch.where(mask, y, x)  # for x[mask] = y[mask]",
     "close",
 )
 _SIZE = _Kind(
-    "A result whose size depends on the data (`nonzero`, `unique`)",
+    "a result whose size depends on the data (`nonzero`, `unique`)",
     "# Keep a fixed shape and mask it, or say the size, or do this on the CPU before the copy.\n"
     "indices = torch.nonzero_static(mask, size=limit)\n"
     "repeated = x.repeat_interleave(counts, output_size=total)",
 )
 _DOWNLOAD = _Kind(
-    "A blocking copy to the host (`.cpu()`, `.tolist()`)",
+    "a blocking copy to the host (`.cpu()`, `.tolist()`)",
     "results.append(output.detach())  # keep them on the device\n"
     "results = torch.cat(results).cpu()  # and copy once, after the loop",
 )
 _UPLOAD = _Kind(
-    "A blocking copy to the device",
+    "a blocking copy to the device",
     "x = x.to(device, non_blocking=True)  # and create constants once, outside the loop",
 )
 _EXPLICIT = _Kind(
-    "An explicit `synchronize()`",
+    "an explicit `synchronize()`",
     "# Delete it: kernels on a stream run in order. To time them, use events.\n"
     "start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)",
 )
 _INSIDE_OP = _Kind(
-    "A check inside an op",
+    "a check inside an op",
     "# Move it out of the step, or use a form that does not check.\n"
     "factor, info = torch.linalg.cholesky_ex(matrix)",
+)
+_WAIT_MOVES = (
+    "\n# Give every .to(device) non_blocking=True, and drop any synchronize(), or the wait only moves there."
 )
 
 
@@ -117,38 +120,52 @@ class HostSync(Pattern):
         if not calls.any():
             return
         explained = device.explained(run)
-        # An op may wait twice, as a copy and then a sync, so it is the op that counts.
-        owners = host.outermost(vocabulary.aten_ops(host) | calls) & host.containing(calls & ~explained)
-        rows = np.flatnonzero(owners)
+        # A copy may wait twice, in its own call and in a sync. Its op counts or, lacking ops, that call.
+        in_op = host.within(vocabulary.aten_ops(host))
+        rows = np.flatnonzero(host.outermost(in_op | calls) & host.containing(calls & ~explained))
         kinds = _kinds(run, rows)
         waited_ns = timeline.busy.between(host.start[rows], host.end[rows])
         keep = np.array([kind not in (_UPLOAD, _EXPLICIT) for kind in kinds], np.bool_)
         keep |= waited_ns > _REAL_WAIT_NS
+        spare = calls & host.within(mask_of(host, rows[~keep]))
         rows, kinds = rows[keep], [kind for kind, kept in zip(kinds, keep, strict=True) if kept]
         if not len(rows):
             return
-
-        owners = mask_of(host, rows)
-        blamed = timeline.idle_causes["syncs"] - device.spanned(run, explained)
-        idle_ns = _idle_after(run, rows, blamed)
+        idle_ns = _idle_after(run, rows, timeline.idle_causes["syncs"] - device.spanned(run, explained))
         if not idle_ns.any():
             return
-        gone = (calls & host.within(owners)) | (owners & timeline.transfer_ops[1])
-        saving = saving_s(run, removing(run, gone, device=0), after=removing(run, explained))
-        saving = min(saving, idle_ns.sum() / timeline.window.total * run.step_time_s)
-        groups = [group for group in _by_line(run, rows, kinds, idle_ns) if idle_ns[group[1]].any()]
-        for (kind, site), members in groups:
+
+        owners = mask_of(host, rows)
+        gone = removing(run, (calls & host.within(owners)) | (owners & timeline.transfer_ops[1]), device=0)
+        most_s = idle_ns.sum() / timeline.window.total * run.step_time_s
+        saving, note = _saving(run, gone, spare, explained, most_s)
+        is_second = ~in_op & np.append(False, (owners & host.matching(vocabulary.MEMCPY_CALL))[:-1])
+        is_second &= host.matching("Synchronize")
+        places = [place for place in _by_place(run, rows, kinds, idle_ns) if idle_ns[place[1]].any()]
+        for site, members in places:
+            named = list(dict.fromkeys(kinds[member] for member in members))[:_MOST_KINDS_NAMED]
             yield Match(
-                message=f"{kind.what} makes the host wait for the device, which then runs dry.",
-                fix=kind.fix,
-                safety=kind.safety,
+                message=f"The host waits at {' and at '.join(kind.what for kind in named)}, "
+                "and the device then runs dry.",
+                fix="\n".join(kind.fix for kind in named) + note,
+                safety="close" if any(kind.safety == "close" for kind in named) else "exact",
                 events=run.trace.events(rows[members]),
                 site=site,
-                count=device.per_step(run, len(members)),
+                count=device.per_step(run, np.count_nonzero(~is_second[rows[members]])),
                 modelled_s=saving * idle_ns[members].sum() / idle_ns.sum(),
                 basis="the idle time after the sync, and not the wait itself"
-                + ("; the other syncs have to go too" if len(groups) > 1 else ""),
+                + ("; the other syncs have to go too" if len(places) > 1 else ""),
             )
+
+
+def _saving(run: Run, gone: Change, spare: Mask, explained: Mask, most_s: float) -> tuple[float, str]:
+    """With what the fix has to add where the wait would move to `spare` syncs, which find no queue today."""
+    earlier = removing(run, explained)
+    alone = min(saving_s(run, gone, after=earlier), most_s)
+    if not spare.any():
+        return alone, ""
+    together = min(saving_s(run, gone + Change(waits=np.flatnonzero(spare)), after=earlier), most_s)
+    return (together, _WAIT_MOVES) if together > 1.1 * alone else (alone, "")
 
 
 def _sync_calls(run: Run) -> Mask:
@@ -160,6 +177,8 @@ def _sync_calls(run: Run) -> Mask:
         # The profiler ends with a sync of its own.
         explicit = ~host.within(vocabulary.aten_ops(host))
         calls &= ~(explicit & (host.start >= host.start[run.trace.device.launch].max()))
+    # DDP waits for its own timers, in its first ten steps and then rarely.
+    calls &= ~np.append(host.named(vocabulary.DDP_FORWARD), False)[host.parent] | ~host.matching("EventSync")
     return calls & ~host.within(
         host.matching(vocabulary.COMPILATION) | host.matching(vocabulary.COLLECTIVE_CALL)
     )
@@ -168,11 +187,16 @@ def _sync_calls(run: Run) -> Mask:
 def _kinds(run: Run, rows: Column) -> list[_Kind]:
     host, kernels = run.trace.host, run.timeline.kernels
 
+    is_call: Mask = host.kind[rows] == RUNTIME
+
     def has(regex: str) -> Mask:
         return host.containing(host.matching(regex))[rows]
 
     def copies(direction: Mask) -> Mask:
-        return host.containing(kernels.calls_of(direction))[rows]
+        calls = kernels.calls_of(direction)
+        # In a trace without ops, the sync of a copy is the call right after it.
+        follows: Mask = (rows > 0) & calls[rows - 1] & (host.parent[rows - 1] == host.parent[rows])
+        return host.containing(calls)[rows] | (follows & is_call)
 
     def last_start(regex: str) -> Column:
         starts = np.sort(np.append(-1, host.start[host.matching(regex)]))
@@ -188,7 +212,8 @@ def _kinds(run: Run, rows: Column) -> list[_Kind]:
         _MASK: host.matching(r"^aten::(?:_?index|masked_select)")[rows] & has("^aten::nonzero"),
         _SIZE: has(r"^aten::(?:nonzero|_?unique|repeat_interleave|bincount)"),
         _UPLOAD: copies(kernels.uploads) & ~copies(kernels.downloads),
-        _DOWNLOAD: host.matching(r"^aten::(?:to|_to_copy|copy_)$")[rows],
+        _DOWNLOAD: host.matching(r"^aten::(?:to|_to_copy|copy_)$")[rows]
+        | (is_call & (copies(kernels.downloads) | host.matching(vocabulary.MEMCPY_CALL)[rows])),
         _INSIDE_OP: vocabulary.aten_ops(host)[rows],
     }
     kinds = [*tests, _EXPLICIT]
@@ -211,20 +236,17 @@ def _idle_after(run: Run, rows: Column, blamed: Intervals) -> Column:
     return np.bincount(owner[order], blamed.between(since, until)).astype(np.int64)
 
 
-def _by_line(
-    run: Run, rows: Column, kinds: list[_Kind], idle_ns: Column
-) -> list[tuple[tuple[_Kind, Site], list[int]]]:
-    """Positions in `rows`, by kind and line."""
-    members: dict[object, list[int]] = defaultdict(list)
-    heads: dict[object, tuple[_Kind, Site]] = {}
+def _by_place(run: Run, rows: Column, kinds: list[_Kind], idle_ns: Column) -> list[tuple[Site, list[int]]]:
+    """Positions in `rows`, costliest first, by line or, where that is unknown, by kind."""
+    places: dict[object, tuple[Site, list[int]]] = {}
     first_of_kind: dict[_Kind, object] = {}
     for rank, position in enumerate(np.argsort(-idle_ns, kind="stable").tolist()):
         kind = kinds[position]
         key = first_of_kind.get(kind)
         if key is None or rank < _MOST_LOCATED:
-            site = run.site_of(run.trace.event(rows[position]))
-            key = (kind, site.statement)
-            heads.setdefault(key, (kind, site))
+            site = device.site_or_annotation(run, rows[position])
+            key = site.statement or (kind, site.module)
+            places.setdefault(key, (site, []))
             first_of_kind.setdefault(kind, key)
-        members[key].append(position)
-    return [(heads[key], positions) for key, positions in members.items()]
+        places[key][1].append(position)
+    return list(places.values())

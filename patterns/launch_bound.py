@@ -98,5 +98,6 @@ class LaunchBound(Pattern):
             count=count,
             modelled_s=saving,
             net=True,
-            basis=f"assuming that {_REMOVABLE_SHARE:.0%} of the host's time around the launches goes",
+            basis=f"assuming that {_REMOVABLE_SHARE:.0%} of the host's time around the launches goes"
+            + ("" if run.unprofiled_steps_s else "; some of that time is the profiler's own"),
         )

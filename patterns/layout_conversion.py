@@ -6,13 +6,16 @@ import numpy as np
 from torchtidy.analysis import device
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
-from torchtidy.estimate.timeline import Change, removing, saving_s
+from torchtidy.estimate.kernel_saving import KernelSaving
+from torchtidy.estimate.timeline import Change, removing
 from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import Mask
 
 _TRANSPOSE = re.compile(r"nchwtonhwc|nhwctonchw|^batched_transpose_")
 # With no op to vouch for it, a kernel must be named as cuDNN and MIOpen name theirs.
-_LIBRARY_TRANSPOSE = re.compile(r"^void cudnn::|^batched_transpose_\d+x\d+")
+_LIBRARY_TRANSPOSE = re.compile(
+    r"^(?:void )?(?:cudnn::|nchwtonhwc\w*kernel<|nhwctonchw\w*kernel<)|^batched_transpose_\d+x\d+"
+)
 # Where fewer convolutions convert, the others prefer the layout as it is, and would start to convert.
 _CONVERTING_SHARE = 0.25
 
@@ -66,8 +69,7 @@ class LayoutConversion(Pattern):
         if not transposes.any() or converting.sum() < _CONVERTING_SHARE * convolutions.sum():
             return
 
-        shares = transposes.astype(np.float64)
-        saving = saving_s(run, Change(device=shares) + removing(run, calls, device=0))
+        change = Change(device=transposes.astype(np.float64)) + removing(run, calls, device=0)
         volumes = host.containing(calls) & host.named("aten::conv3d", "aten::conv_transpose3d")
         layout = "torch.channels_last_3d" if volumes.any() else "torch.channels_last"
         fix = f"model = model.to(memory_format={layout})\nimages = images.to(memory_format={layout})"
@@ -80,8 +82,7 @@ class LayoutConversion(Pattern):
             events=run.trace.events(kernels.launchers(transposes)),
             site=device.site_of_kernels(run, transposes),
             count=device.per_step(run, np.count_nonzero(transposes)),
-            modelled_s=saving,
-            basis="the transposes and their launches go" + device.limit_note(run, shares, saving),
+            **KernelSaving.of(run, change).estimate("the transposes and their launches go"),
         )
 
 

@@ -1,23 +1,22 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import chain
 
 import numpy as np
 
 from torchtidy.analysis import device
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
-from torchtidy.estimate.timeline import Change, saving_s
-from torchtidy.trace import vocabulary
-from torchtidy.trace.kernels import mask_of
-from torchtidy.trace.trace import Event
+from torchtidy.estimate.kernel_saving import KernelSaving
+from torchtidy.estimate.timeline import Change
+from torchtidy.trace.columns import Column, Mask
+from torchtidy.trace.kernels import mask_of, matmul_sizes
 
 _ALIGNMENT = 8  # half-precision elements in the 16 bytes that the fast kernels load at once
 _ASSUMED_SPEEDUP = 2.0
 _MOST_GROUPS = 4
 # Kernels with narrow loads, and those that do half precision without the tensor cores.
-_FALLBACK_KERNEL = re.compile(r"align[124](?!\d)|(?:fp|bf)16_sgemm")
+_FALLBACK_KERNEL = re.compile(r"align[ab]?[124](?!\d)|(?:fp|bf)16_sgemm|sgemm_(?:fp|bf)16")
 
 
 class MisalignedMatmul(Pattern):
@@ -57,52 +56,40 @@ class MisalignedMatmul(Pattern):
         if timeline.gpu.is_amd or not timeline.gpu.has_tensor_cores:
             return
         slow = kernels.named_like(_FALLBACK_KERNEL, kernels.matmuls & kernels.half & timeline.steady_device)
-        for sizes, rows in _by_odd_sizes(run, np.flatnonzero(slow).tolist()).items():
-            chosen = mask_of(run.trace.device, np.array(rows))
+        for sizes, rows in _by_odd_sizes(run, slow).items():
+            chosen = mask_of(run.trace.device, np.concatenate(rows))
             shares = device.sped_up(run, np.where(chosen, _ASSUMED_SPEEDUP, 1.0))
-            saving = saving_s(run, Change(device=shares))
+            saving = KernelSaving.of(run, Change(device=shares))
             yield Match(
                 message=_message(sizes),
                 fix=_fix(sizes),
                 events=run.trace.events(kernels.launchers(chosen)),
                 site=device.site_of_kernels(run, chosen),
-                count=device.per_step(run, len(rows)),
-                modelled_s=saving,
-                basis=f"assuming that large aligned matmuls run {_ASSUMED_SPEEDUP:g}x as fast"
-                + device.limit_note(run, shares, saving),
+                count=device.per_step(run, np.count_nonzero(chosen)),
+                **saving.estimate(f"assuming that large aligned matmuls run {_ASSUMED_SPEEDUP:g}x as fast"),
             )
 
 
-def _by_odd_sizes(run: Run, rows: list[int]) -> dict[tuple[int, ...], list[int]]:
+def _by_odd_sizes(run: Run, slow: Mask) -> dict[tuple[int, ...], list[Column]]:
     """Kernels by the sizes to pad, which are none where the shapes were not recorded."""
-    groups = defaultdict(list)
-    for row in rows:
-        launch = run.trace.device_events(np.array([row]))[0].launch
-        around = launch.ancestors() if launch else ()
-        matmul = next((op for op in around if vocabulary.MATMUL.search(op.name)), None)
-        sizes = _sizes(matmul) if matmul else None
-        if sizes is None:
-            groups[()].append(row)
+    groups: dict[tuple[int, ...], list[Column]] = defaultdict(list)
+    unknown = slow.copy()
+    for op, rows in run.timeline.kernels.by_signature(slow):
+        if (sizes := matmul_sizes(op)) is None:
             continue
+        unknown[rows] = False
         # M is the length of a row only in a transposed product, such as a weight's gradient.
-        odd = {size for size in sizes[1:] if size % _ALIGNMENT} or {
-            size for size in sizes if size % _ALIGNMENT
-        }
+        odd = {size for size in sizes[1:] if size % _ALIGNMENT} or {sizes[0]}
         # With aligned sizes the cause is an offset, and a vector gains nothing from padding.
-        if odd - {1}:
-            groups[tuple(sorted(odd - {1}))].append(row)
+        if to_pad := sorted(size for size in odd if size > 1 and size % _ALIGNMENT):
+            groups[tuple(to_pad)].append(rows)
+    if unknown.any():
+        groups[()].append(np.flatnonzero(unknown))
     # Sizes that change from batch to batch are one cause, such as the length of a sequence.
     if len(groups) > _MOST_GROUPS:
-        return {tuple(sorted({size for sizes in groups for size in sizes})): [*chain(*groups.values())]}
+        every_size = tuple(sorted({size for sizes in groups for size in sizes}))
+        return {every_size: [rows for group in groups.values() for rows in group]}
     return groups
-
-
-def _sizes(matmul: Event) -> tuple[int, int, int] | None:
-    """M, K and N."""
-    matrices = [shape for shape in matmul.shapes if len(shape) >= 2][-2:]
-    if len(matrices) < 2 or not all(isinstance(size, int) for shape in matrices for size in shape):
-        return None
-    return matrices[0][-2], matrices[0][-1], matrices[1][-1]
 
 
 def _padded(size: int) -> int:

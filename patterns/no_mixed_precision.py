@@ -5,8 +5,9 @@ import numpy as np
 from torchtidy.analysis import device
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
+from torchtidy.estimate.kernel_saving import KernelSaving
 from torchtidy.estimate.precision import half_shares, tf32_shares
-from torchtidy.estimate.timeline import Change, saving_s
+from torchtidy.estimate.timeline import Change
 
 _DOMINANT_SHARE = 0.5
 # With more half-precision work than this, what remains in float32 was left there on purpose.
@@ -72,15 +73,15 @@ class NoMixedPrecision(Pattern):
             return
 
         shares = half_shares(run, heavy)
-        saving = whole = saving_s(run, Change(device=shares))
-        speedup = 1 / (1 - np.average(shares[heavy], weights=run.trace.device.duration[heavy]))
+        saving = KernelSaving.of(run, Change(device=shares))
+        weights = np.maximum(run.trace.device.duration[heavy], 1)
+        speedup = 1 / (1 - np.average(shares[heavy], weights=weights))
         basis = f"assuming that these kernels run {speedup:.1f}x as fast overall"
-        basis += device.limit_note(run, shares, whole)
         if on_top := bool(run.matches.get("fp32-matmul")):
-            saving = max(whole - saving_s(run, Change(device=tf32_shares(run))), 0.0)
-            basis += f"; this is on top of TF32, and on its own it saves {whole * 1e3:.3g} ms"
+            basis += f"; this is on top of TF32, and on its own it saves {saving.as_profiled_s * 1e3:.3g} ms"
+            saving = saving.beyond(KernelSaving.of(run, Change(device=tf32_shares(run))))
         kinds = {
-            "matmuls": kernels.matmuls,
+            "matmuls": kernels.matmuls | kernels.products,
             "convolutions": kernels.convolutions,
             "attention": kernels.attention,
         }
@@ -95,7 +96,6 @@ class NoMixedPrecision(Pattern):
             events=run.trace.events(kernels.launchers(heavy)),
             site=device.site_of_kernels(run, heavy),
             count=device.per_step(run, np.count_nonzero(heavy)),
-            modelled_s=saving,
             net=on_top,
-            basis=basis,
+            **saving.estimate(basis),
         )

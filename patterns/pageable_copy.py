@@ -60,14 +60,16 @@ class PageableCopy(Pattern):
         if timeline.gpu.is_amd and large.any():
             raise Skip("ROCm does not record whether host memory is pinned: check pin_memory=True yourself")
         large &= kernels.pageable
-        if not large.any() or _happens_once(run, large):
-            return
-        large &= ~kernels.launched_by(device.explained(run))
+        if large.any():
+            large &= ~_happens_once(run, large) & ~kernels.launched_by(device.explained(run))
         if not large.any():
             return
 
         host = run.trace.host
-        ops = kernels.launchers(large)
+        # The small tensors of a batch are pinned with it, or the wait would only move to them.
+        burst = np.cumsum(kernels.compute)
+        batch = kernels.uploads & kernels.pageable & np.isin(burst, burst[large]) & timeline.steady_device
+        ops = kernels.launchers(large | (batch & (copies.bytes < _LARGE_BYTES)))
         fastest_ns = copies.bytes / timeline.gpu.pinned_bytes_per_ns
         shares = np.clip(1 - fastest_ns / np.maximum(copies.duration, 1), 0, 1) * large
         size, rate = copies.bytes[large].sum(), timeline.gpu.pinned_bytes_per_ns
@@ -83,13 +85,12 @@ class PageableCopy(Pattern):
         )
 
 
-def _happens_once(run: Run, large: Mask) -> bool:
+def _happens_once(run: Run, large: Mask) -> Mask:
     copies, kernels = run.trace.device, run.timeline.kernels
-    if run.timeline.period.count > 1:
-        return len(np.unique(copies.step[large])) == 1
-    computed = np.cumsum(kernels.compute)
-    bursts = np.unique(computed[large])
-    return (
-        len(bursts) == 1
-        and len(np.unique(copies.bytes[kernels.uploads & (computed == bursts[0])])) >= _MODEL_SIZES
-    )
+    if run.trace.steps:
+        return large & (run.timeline.period.count > 1 and len(np.unique(copies.step[large])) == 1)
+    # A burst is what is copied between one kernel and the next.
+    burst = np.cumsum(kernels.compute)
+    sizes = np.unique(np.stack([burst, copies.bytes])[:, kernels.uploads], axis=1)
+    varied = np.flatnonzero(np.bincount(sizes[0]) >= _MODEL_SIZES)
+    return large & np.isin(burst, varied) & (len(varied) == 1)

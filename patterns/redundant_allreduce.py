@@ -6,7 +6,8 @@ from torchtidy.analysis import device
 from torchtidy.analysis.collectives import Collectives
 from torchtidy.analysis.pattern import Match, Pattern, Skip
 from torchtidy.analysis.run import Run
-from torchtidy.estimate.timeline import Change, removing, saving_s
+from torchtidy.estimate.kernel_saving import KernelSaving
+from torchtidy.estimate.timeline import Change, removing
 from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import Column, Mask
 from torchtidy.trace.intervals import Intervals
@@ -72,6 +73,7 @@ class RedundantAllreduce(Pattern):
         waiting = timeline.host_communication & Intervals.of(host, spans)
         forward = forwards[host.start[forwards].searchsorted(host.start[wasted[0][0]]) - 1]
         synced = sum(timeline.steady_host[rows[0]] for rows in passes)
+        saving = KernelSaving.of(run, removing(run, calls) + Change(host=((waiting, 1.0),)))
         yield Match(
             message=f"{len(wasted)} of {synced} backward passes all-reduce gradients that the next pass "
             "all-reduces again, before any optimizer step.",
@@ -79,8 +81,7 @@ class RedundantAllreduce(Pattern):
             events=run.trace.events(calls | spans),
             site=device.site_of_wrapper_call(run, forward),
             count=device.per_step(run, len(wasted)),
-            modelled_s=saving_s(run, removing(run, calls) + Change(host=((waiting, 1.0),))),
-            basis="the part of those all-reduces that no compute hides",
+            **saving.estimate("the part of those all-reduces that no compute hides"),
         )
 
 

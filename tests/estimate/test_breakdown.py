@@ -95,6 +95,7 @@ def test_a_step_lasts_until_its_device_work_is_done():
     [
         lambda job: job.call("Malloc", 40_000),
         lambda job: job.call("LaunchKernel", 40_000),
+        lambda job: job.call("MemcpyAsync", 40_000),
         lambda job: job.op("_compile.compile_inner (dynamo_timed)", 40_000),
     ],
 )
@@ -132,6 +133,41 @@ def test_without_steps_all_before_a_long_stall_is_start_up():
     assert result.idle_s["start-up"] == pytest.approx(0.93, rel=0.01)
 
 
+def behind_earlier_steps(steps, *, recorded):
+    """Recording begins while the device is still two steps behind."""
+    job = TraceBuilder()
+    computes(job)
+    computes(job)
+    job.events = [event for event in job.events if recorded and event["cat"] == "kernel"]
+    for _ in job.steps(steps):
+        computes(job)
+    return job
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_work_from_before_the_recording_is_not_the_first_steps(steps, recorded):
+    run = behind_earlier_steps(steps, recorded=recorded).run()
+    assert run.step_time_s == pytest.approx(5e-3, rel=0.01)
+    assert run.timeline.steady_device.sum() == 50 * steps
+    assert breakdown(run).parts_s["compute"] == pytest.approx(5e-3, rel=0.01)
+
+
+def test_kernels_whose_launches_are_missing_throughout_are_the_steps_own():
+    job = played(lambda job: (computes(job), job.item()), steps=2)
+    job.events = [event for event in job.events if event["name"] != "cudaLaunchKernel"]
+    assert job.run().timeline.steady_device.all()
+
+
+def test_the_device_is_busy_while_any_of_several_is():
+    job = TraceBuilder()
+    for _ in job.steps(3):
+        job.launch("first", 3000, device=0)
+        job.launch("second", 4000, device=1)
+        job.synchronize()
+    assert breakdown(job.run()).parts_s["compute"] == pytest.approx(4e-3, rel=0.01)
+
+
 def test_a_last_step_that_was_cut_off_is_left_out():
     job = played(launches, steps=1)
     with job.step():
@@ -159,10 +195,17 @@ def cpu_job(data_us, op_us, ops=1):
     return job
 
 
-def test_cpu_parts_are_scaled_to_the_plain_step():
-    run = Run(cpu_job(6000, 1000).trace(), unprofiled_steps_s=(5e-3,))
-    parts = {"forward": 1, "backward": 2, "optimizer": 0.5, "data": 6, "communication": 0, "python": 0.5}
-    assert breakdown(run).parts_s == pytest.approx({name: ms / 2e3 for name, ms in parts.items()}, rel=0.01)
+def test_on_the_cpu_what_the_profiler_added_comes_off_the_dispatch():
+    result = breakdown(Run(cpu_job(2000, 2000).trace(), unprofiled_steps_s=(8.5e-3,)))
+    parts = {"forward": 2, "backward": 4, "optimizer": 0.25, "data": 2, "communication": 0, "python": 0.25}
+    assert result.parts_s == pytest.approx({name: ms / 1e3 for name, ms in parts.items()}, rel=0.01)
+    assert f"real work take {6 / 8.5:.0%}" in result.reason
+
+
+def test_no_slowdown_explains_the_dispatch_away():
+    result = breakdown(Run(cpu_job(10, 2000).trace(), unprofiled_steps_s=(1e-3,)))
+    assert result.parts_s["python"] > 0.01e-3
+    assert "100%" not in result.reason
 
 
 @pytest.mark.parametrize(

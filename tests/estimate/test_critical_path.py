@@ -66,6 +66,17 @@ def test_a_kernel_that_another_stream_overlaps_saves_only_what_sticks_out():
     assert critical_s(run, run.trace.named("aten::conv2d"), host=0) == pytest.approx(1e-3, rel=0.03)
 
 
+@pytest.mark.parametrize(("host_us", "device_us", "saving_us"), [(60, 2, 65.5), (5, 50, 50)])
+def test_one_op_in_a_thousand_saves_its_part_of_whichever_side_sets_the_pace(host_us, device_us, saving_us):
+    job = TraceBuilder()
+    with job.step():
+        for index in range(1000):
+            job.op("chosen" if index == 500 else "other", host_us, kernel="kernel", device_us=device_us)
+        job.synchronize()
+    run = job.run()
+    assert critical_s(run, run.trace.named("chosen")) == pytest.approx(saving_us / 1e6, rel=0.05)
+
+
 def slowed_by_profiler(host_us):
     job = TraceBuilder()
     for _ in job.steps(3):

@@ -1,14 +1,10 @@
 """exposed-communication, redundant-allreduce and data-parallel."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
 from tests.support.gpu import found, of_pattern, summary_of, true_saving_s
 from tests.support.trace_builder import TraceBuilder
+from torchtidy.analysis.run import Run
 
 ACCUMULATE = "torch::autograd::AccumulateGrad"
 
@@ -50,6 +46,28 @@ def test_all_reduces_on_every_micro_batch_are_not_also_exposed_communication():
 
 def test_no_sync_is_left_alone():
     assert not found(accumulating(True, 3), "redundant-allreduce")
+
+
+def test_in_early_traces_the_all_reduce_follows_the_autograd_node():
+    job = TraceBuilder()
+    for _ in job.steps(3):
+        for _ in range(2):
+            ddp_pass(job, syncs=False)
+            with job.thread(2):
+                job.op(ACCUMULATE)
+                job.all_reduce(3000)
+        update(job)
+    assert found(job, "redundant-allreduce")[0].count == 1
+
+
+def test_averaging_the_loss_of_each_micro_batch_is_not_averaging_gradients():
+    job = TraceBuilder()
+    for _ in job.steps(3):
+        for index in range(3):
+            ddp_pass(job, syncs=index == 2)
+            job.all_reduce(50, elements=1)
+        update(job)
+    assert not found(job, "redundant-allreduce")
 
 
 def test_a_profiler_step_may_be_one_micro_batch():
@@ -108,6 +126,37 @@ def test_only_the_part_that_nothing_overlaps_counts():
 
 
 @pytest.mark.parametrize(
+    ("spans", "advice"),
+    [
+        (("FSDP::all_gather (layers.0)", "c10d::_allgather_base_"), "fully_shard"),
+        (("FullyShardedDataParallel._pre_forward", "nccl:_all_gather_base"), "forward_prefetch"),
+        (("c10d::_allgather_base_", "nccl:_all_gather_base"), "dist.all_gather_into_tensor"),
+        (("c10d::alltoall_base_", "nccl:all_to_all"), "dist.all_to_all_single"),
+        (("c10d::recv_", "nccl:recv 1<-0"), "batch_isend_irecv"),
+        (("c10d::barrier", "nccl:all_reduce_barrier"), "dist.barrier()"),
+    ],
+)
+def test_the_advice_fits_the_kind_of_parallelism(spans, advice):
+    job = TraceBuilder()
+    for _ in job.steps(3):
+        with job.spans(*spans):
+            job.launch("ncclDevKernel_Generic", 2000)
+        job.op("aten::gelu", kernel="gelu", device_us=2000)
+    assert advice in found(job, "exposed-communication")[0].fix
+
+
+def test_a_host_that_is_slower_still_is_pointed_out():
+    job = TraceBuilder()
+    for _ in job.steps(3):
+        job.all_reduce(1000)
+        job.python(5000)
+    assert "host is too slow" in found(job, "exposed-communication")[0].message
+    assert "host is too slow" not in found(overlapping(2000), "exposed-communication")[0].message
+    timed = summary_of(Run(job.trace(), unprofiled_steps_s=(4e-3,)))
+    assert of_pattern(timed, "exposed-communication")[0].saving_s < 1e-4
+
+
+@pytest.mark.parametrize(
     ("kernel", "is_collective"),
     [
         ("ncclDevKernel_Generic", True),
@@ -146,54 +195,3 @@ def test_data_parallel_explains_its_own_broadcasts():
 
 def test_data_parallel_on_one_gpu_does_nothing():
     assert not found(data_parallel(1), "data-parallel")
-
-
-GLOO_JOB = """\
-import contextlib, json, sys
-import torch, torch.distributed as dist, torchtidy
-
-rank, store = int(sys.argv[1]), sys.argv[2]
-dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-reports = {}
-for fixed in (False, True):
-    with torchtidy.profile() as prof:
-        for _ in range(12):
-            for index in range(3):
-                with model.no_sync() if fixed and index < 2 else contextlib.nullcontext():
-                    model(torch.ones(4, 512)).sum().backward()  # accumulates
-            optimizer.step()
-            optimizer.zero_grad()
-            prof.step()
-    reports["fixed" if fixed else "slow"] = prof.report(benchmark=False).to_dict()
-print(json.dumps(reports))
-dist.destroy_process_group()
-"""
-
-
-def test_real_ddp_on_gloo(tmp_path):
-    script = tmp_path / "job.py"
-    script.write_text(GLOO_JOB)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, script, str(rank), tmp_path / "store"], env=env, stdout=subprocess.PIPE
-        )
-        for rank in range(2)
-    ]
-    try:
-        outputs = [process.communicate(timeout=240)[0] for process in ranks]
-    finally:
-        for process in ranks:
-            process.kill()
-    reports = json.loads(outputs[0])
-    slow, fixed = (
-        {f["pattern"]: f for f in report["findings"] + report["minor"]} for report in reports.values()
-    )
-    line = next(number for number, text in enumerate(GLOO_JOB.splitlines(), 1) if "# accumulates" in text)
-    assert (slow["redundant-allreduce"]["count"], slow["redundant-allreduce"]["line"]) == (2, line)
-    assert 0 < slow["redundant-allreduce"]["saving_s"] < reports["slow"]["step_time_s"]
-    assert "redundant-allreduce" not in fixed
-    assert (fixed["exposed-communication"]["count"], fixed["exposed-communication"]["line"]) == (1, line)

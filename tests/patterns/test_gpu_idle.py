@@ -95,6 +95,77 @@ def test_each_line_gets_its_own_gap():
     assert savings == pytest.approx({10: 3e-3, 20: 1e-3}, rel=0.05)
 
 
+def ordinary_loop(fixed, steps, *, reads):
+    job = TraceBuilder()
+    for _ in job.steps(steps):
+        for _ in ("inputs", "labels"):
+            job.to("HtoD (Pinned -> Device)", 5, blocking=not fixed)
+        job.python(3000)
+        job.op("aten::gelu", kernel="gelu", device_us=10_000)
+        if reads and not fixed:
+            job.item()
+    return job
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_the_fix_names_the_syncs_that_the_wait_would_move_to(reads):
+    (finding,) = found(ordinary_loop(False, 4, reads=reads), "host-sync")
+    assert finding.saving_s == pytest.approx(true_saving_s(ordinary_loop, reads=reads), rel=0.05)
+    assert "the wait only moves there" in finding.fix
+
+
+def test_syncs_in_one_function_are_named_together():
+    def both(job):
+        with job.frame("train.py", 10, "select"):
+            nonzero(job)
+            job.item()
+
+    (finding,) = found(syncing(False, 3, both), "host-sync")
+    assert finding.count == 2
+    assert all(name in finding.message for name in ("`nonzero`", "`.item()`"))
+
+
+def test_without_stacks_the_annotation_says_where():
+    def logs(job):
+        with job.span("metrics"):
+            job.item()
+
+    assert found(syncing(False, 3, logs), "host-sync")[0].module == "metrics"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "route", "kind"),
+    [
+        (A100, "DtoH (Device -> Pinned)", "copy to the host"),
+        (A100, "DtoH (Device -> Pageable)", "copy to the host"),
+        (A100, PAGEABLE, "copy to the device"),
+        (MI300, "DtoD (Device -> Device)", "copy to the host"),
+    ],
+)
+def test_without_ops_a_copys_sync_is_not_taken_for_an_explicit_one(gpu, route, kind):
+    (finding,) = found(syncing(False, 3, lambda job: job.memcpy(route, 2), gpu), "host-sync")
+    assert kind in finding.message
+    assert (finding.count, finding.saving_s) == (1, pytest.approx(3e-3, rel=0.05))
+
+
+def test_a_thread_that_launches_no_kernels_holds_nobody_back():
+    def prefetch(job):
+        before = job.now
+        with job.thread(3):
+            job.to("DtoH (Device -> Pageable)", 5)
+        job.now = before
+
+    assert not found(syncing(False, 3, prefetch, python_us=12_000), "host-sync")
+
+
+def test_ddps_wait_for_its_own_timers_is_not_the_users():
+    def forward(job):
+        with job.span("DistributedDataParallel.forward"):
+            job.synchronize("EventSynchronize")
+
+    assert not found(syncing(False, 3, forward), "host-sync")
+
+
 def test_a_gap_that_the_loader_explains_is_not_the_syncs_too():
     job = TraceBuilder()
     for _ in job.steps(4):
@@ -111,6 +182,7 @@ def copying(fixed, steps, nbytes=48 * MIB, route=PAGEABLE, gpu=A100):
             job.to("HtoD (Pinned -> Device)", nbytes / 24e3, nbytes=nbytes, blocking=False)
         else:
             job.to(route, nbytes / 8e3, nbytes=nbytes)
+            job.to(route, 1, nbytes=256)  # the labels
         job.op("aten::gelu", 500, kernel="gelu", device_us=10_000)
     return job
 
@@ -133,6 +205,19 @@ def test_moving_a_model_is_no_pageable_copy():
         job.to(PAGEABLE, 500, nbytes=size * MIB)
     job.op("aten::gelu", kernel="gelu", device_us=1000)
     assert not found(job, "pageable-copy")
+    for _ in range(3):
+        job.to(PAGEABLE, 500, nbytes=MIB)
+        job.op("aten::gelu", kernel="gelu", device_us=1000)
+    assert found(job, "pageable-copy")[0].count == 3
+
+
+def test_a_batch_of_many_tensors_is_no_model():
+    job = TraceBuilder()
+    with job.step():
+        for size in range(1, 9):
+            job.to(PAGEABLE, 500, nbytes=size * MIB)
+        job.op("aten::gelu", kernel="gelu", device_us=1000)
+    assert found(job, "pageable-copy")[0].count == 8
 
 
 def test_rocm_cannot_tell_pageable_from_pinned():

@@ -23,6 +23,10 @@ from pathlib import Path
 A100 = {"name": "NVIDIA A100-SXM4-80GB", "computeMajor": 8, "computeMinor": 0, "warpSize": 32}
 V100 = {"name": "Tesla V100-SXM2-32GB", "computeMajor": 7, "computeMinor": 0, "warpSize": 32}
 P100 = {"name": "Tesla P100-PCIE-16GB", "computeMajor": 6, "computeMinor": 0, "warpSize": 32}
+H100 = {"name": "NVIDIA H100 80GB HBM3", "computeMajor": 9, "computeMinor": 0, "warpSize": 32}
+B200 = {"name": "NVIDIA B200", "computeMajor": 10, "computeMinor": 0, "warpSize": 32}
+RTX4090 = {"name": "NVIDIA GeForce RTX 4090", "computeMajor": 8, "computeMinor": 9, "warpSize": 32}
+RTX2080 = {"name": "NVIDIA GeForce RTX 2080 Ti", "computeMajor": 7, "computeMinor": 5, "warpSize": 32}
 MI300 = {"name": "AMD Instinct MI300X", "computeMajor": 9, "computeMinor": 4, "warpSize": 64}
 
 MAIN_STREAM = 7
@@ -49,6 +53,15 @@ class TraceBuilder:
         self._step = 0
 
     # The host
+
+    @property
+    def now(self):
+        return self._now
+
+    @now.setter
+    def now(self, us):
+        # In whole nanoseconds, as the file has it, so that rounding cannot make neighbours overlap.
+        self._now = round(us, 3)
 
     def python(self, us):
         """Time in no op."""
@@ -206,7 +219,7 @@ class TraceBuilder:
         return self._add(category, name, HOST_PID, self._thread, self.now, 0, args)
 
     def _enqueue(self, category, name, us, stream=MAIN_STREAM, device=0, args=None):
-        start = max(self.now, self._free_at[device, stream])
+        start, us = max(self.now, self._free_at[device, stream]), round(us, 3)
         self._free_at[device, stream] = start + us
         args = {"device": device, "stream": stream, "correlation": self._correlation, **(args or {})}
         return self._add(category, name, device, stream, start, us, args)

@@ -27,7 +27,7 @@ class Collectives:
         timeline, host = run.timeline, run.trace.host
         calls = host.matching(_ALL_REDUCE)
         if calls.any():
-            calls = host.outermost(calls) & host.within(host.matching("AccumulateGrad$"))
+            calls = host.outermost(calls) & _in_gradient_hooks(run)
         return cls(
             kernels=timeline.kernels.collectives & timeline.steady_device,
             spans=host.matching(vocabulary.HOST_COLLECTIVE) & timeline.steady_host,
@@ -45,3 +45,16 @@ class Collectives:
             spans = spans[host.start[spans] >= host.start[every_call[0]]]
         paired = min(len(spans), len(every_call))
         return mask_of(host, spans[:paired][calls[every_call[:paired]]]) & self.spans
+
+
+def _in_gradient_hooks(run: Run) -> Mask:
+    """Within the autograd node that accumulates a gradient or, as early traces have it, just after it."""
+    host = run.trace.host
+    accumulating = host.matching("AccumulateGrad$")
+    nodes = np.where(host.is_backward_node | accumulating, np.arange(len(host)), 0)
+    last_node = np.maximum.accumulate(nodes)
+    after: Mask = accumulating[last_node] & (host.thread[last_node] == host.thread)
+    # Where backward runs on the thread of the loop, the user's own collectives come after it too.
+    loop_threads = host.thread[host.named(vocabulary.DDP_FORWARD) | host.matching(vocabulary.OPTIMIZER)]
+    after &= (host.parent < 0) & ~np.isin(host.thread, loop_threads)
+    return host.within(accumulating) | after

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from itertools import islice
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,7 +45,7 @@ def _launches_kernels(run: Run) -> bool:
     return on_gpu or bool(run.trace.host.matching(vocabulary.LAUNCH_CALL).any())
 
 
-def per_step(run: Run, total: float) -> float:
+def per_step(run: Run, total: SupportsFloat) -> float:
     """Of a total over the steady state."""
     return float(total) / run.timeline.period.count
 
@@ -61,14 +61,6 @@ def sped_up(run: Run, speedups: NDArray[Any]) -> NDArray[np.float64]:
     duration = np.maximum(run.trace.device.duration, _KERNEL_FLOOR_NS)
     shares: NDArray[np.float64] = (1 - _KERNEL_FLOOR_NS / duration) * (1 - 1 / speedups)
     return shares
-
-
-def limit_note(run: Run, shares: NDArray[np.float64], saving_s: float) -> str:
-    """For a basis: why a fix that takes these shares off the kernels shortens the step by much less."""
-    taken_s = per_step(run, (run.trace.device.duration * shares).sum()) / 1e9
-    if saving_s >= 0.5 * taken_s:
-        return ""
-    return f"; the kernels lose {taken_s * 1e3:.3g} ms, but other work sets the pace of the step"
 
 
 def explained(run: Run) -> Mask:
@@ -93,7 +85,7 @@ def steady_step_s(run: Run) -> float:
 
 def typical_site(run: Run, rows: Column, weights: Column | None = None) -> Site:
     """The innermost line that most of these host events have in common, judged by a weighted sample."""
-    if not len(rows) or not (run.trace.has_stacks or run.graph):
+    if not len(rows) or not (run.trace.has_stacks or run.graph is not None):
         return Site(exact=False)
     reach = np.cumsum(np.ones(len(rows)) if weights is None else weights)
     sample = rows[reach.searchsorted(reach[-1] * (np.arange(_SITE_SAMPLES) + 0.5) / _SITE_SAMPLES)]
@@ -102,13 +94,23 @@ def typical_site(run: Run, rows: Column, weights: Column | None = None) -> Site:
     if not votes:
         return sites[0]
     enough = min(max(votes.values()), 2 * _SITE_SAMPLES // 3)
-    candidates = [
-        site._replace(frames=site.frames[depth:], module="") if site.statement != frame else site
-        for site in sites
-        for depth, frame in enumerate(site.frames)
-        if votes[frame] >= enough
-    ]
+    candidates = []
+    for site in sites:
+        depth = next((depth for depth, frame in enumerate(site.frames) if votes[frame] >= enough), None)
+        if depth is not None:
+            is_own = site.statement == site.frames[depth]
+            candidates.append(site if is_own else site._replace(frames=site.frames[depth:], module=""))
     return max(candidates, key=lambda site: sum(frame in votes for frame in site.frames))
+
+
+def site_or_annotation(run: Run, row: int) -> Site:
+    """Without stacks, the nearest `record_function` around an event is the best hint to where it is."""
+    event = run.trace.event(row)
+    site = run.site_of(event)
+    if site.frames:
+        return site
+    names = (around.name for around in event.ancestors() if around.kind == "annotation")
+    return site._replace(module=next((name for name in names if not name.startswith("ProfilerStep#")), ""))
 
 
 def site_of_wrapper_call(run: Run, forward_row: int) -> Site:

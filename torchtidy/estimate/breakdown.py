@@ -17,6 +17,7 @@ from torchtidy.trace.intervals import Intervals
 _BOUND_SHARE = 0.25
 # On the CPU, an op this short is mostly dispatch.
 _TINY_OP_NS = 20_000
+_MOST_DISPATCH_SLOWDOWN = 4
 
 
 class _Loss(NamedTuple):
@@ -61,19 +62,27 @@ def _host_breakdown(run: Run) -> Breakdown:
     timeline, host = run.timeline, run.trace.host
     parts = timeline.parts
     ops = host.outermost(vocabulary.aten_ops(host))
-    heavy = Intervals.of(host, ops & (host.duration >= _TINY_OP_NS)) - parts["data"] - parts["communication"]
-    loader, collectives, compute = map(timeline.share, (parts["data"], parts["communication"], heavy))
-    # The profiler lengthens only the dispatch, which is what remains.
-    stretch = min(
-        max(run.profiled_step_s / run.step_time_s, 1.0), 1 / max(loader + collectives + compute, 1e-9)
-    )
-    losses = {_LOADER: loader * stretch, _COLLECTIVES: collectives * stretch}
-    dispatch = 1 - (loader + collectives + compute) * stretch
-    if dispatch > compute * stretch:
+    is_tiny = host.duration < _TINY_OP_NS
+    waiting = parts["data"] | parts["communication"]
+    heavy = (Intervals.of(host, ops & ~is_tiny) & timeline.window) - waiting
+    light = (timeline.window - heavy - waiting) | (parts["data"] & Intervals.of(host, ops & is_tiny))
+    # The profiler lengthens mostly the dispatch, so what it added comes off that first.
+    added = max(1 - run.step_time_s / run.profiled_step_s, 0.0) * timeline.window.total
+    shrunk = min(added / max(light.total, 1), 1 - 1 / _MOST_DISPATCH_SLOWDOWN)
+
+    def plain_ns(time: Intervals) -> float:
+        return time.total - (time & light).total * shrunk
+
+    def share(time: Intervals) -> float:
+        return plain_ns(time & timeline.steady) / plain_ns(timeline.steady)
+
+    losses = {_LOADER: share(parts["data"]), _COLLECTIVES: share(parts["communication"])}
+    compute, dispatch = share(heavy), share(light - waiting)
+    if dispatch > compute:
         losses[_DISPATCH] = dispatch
-    verdict, reason = _verdict(losses, f"Ops that do real work take {compute * stretch:.0%} of the time")
-    scale = run.step_time_s / timeline.window.total
-    parts_s = {name: time.total * scale for name, time in parts.items()}
+    verdict, reason = _verdict(losses, 1 - sum(losses.values()), f"Ops that do real work take {compute:.0%}")
+    scale = run.step_time_s / plain_ns(timeline.window)
+    parts_s = {name: plain_ns(time) * scale for name, time in parts.items()}
     return Breakdown(verdict=verdict, reason=reason + _startup_note(run), parts_s=parts_s)
 
 
@@ -93,11 +102,15 @@ def _device_breakdown(run: Run) -> Breakdown:
     losses[_UPLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.uploads))
     losses[_DOWNLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.downloads))
     losses[_COLLECTIVES] = share(parts["communication"])
-    verdict, reason = _verdict(losses, f"The device computes for {share(parts['compute']):.0%} of the time")
+    computing, unrecorded = share(parts["compute"]), share(causes["unrecorded work"])
+    verdict, reason = _verdict(losses, computing + unrecorded, f"The device computes for {computing:.0%}")
     if verdict == "compute-bound" and _host_sets_pace(run):
-        reason += " The host never gets far enough ahead to wait for it, so faster kernels alone gain little."
-    if (unrecorded := share(causes["unrecorded work"])) >= 0.05:
-        reason += f" For {unrecorded:.0%} it has work queued, and runs something that is not in the trace."
+        profiled = "" if run.unprofiled_steps_s else ", which the profiler slows,"
+        reason += f" The host{profiled} does not get ahead of it, and may limit what faster kernels gain."
+    if unrecorded >= 0.05:
+        reason += (
+            f" For {unrecorded:.0%} the device has work queued, and runs something that is not in the trace."
+        )
 
     scale = run.step_time_s / max(window - added, 1)
     parts_s = {name: time.total * scale for name, time in parts.items()}
@@ -116,13 +129,13 @@ def _host_sets_pace(run: Run) -> bool:
     return run.shared(CriticalPath).saving_s(no_device_work) < 0.05 * steady_step_s(run)
 
 
-def _verdict(losses: dict[_Loss, float], otherwise: str) -> tuple[Bound, str]:
+def _verdict(losses: dict[_Loss, float], working: float, otherwise: str) -> tuple[Bound, str]:
     def total(bound: Bound) -> float:
         return sum(share for loss, share in losses.items() if loss.bound == bound)
 
     bound = max((loss.bound for loss in losses), key=total)
-    if total(bound) < _BOUND_SHARE and sum(losses.values()) < 0.5:
-        return "compute-bound", f"{otherwise}."
+    if total(bound) < _BOUND_SHARE and sum(losses.values()) < working:
+        return "compute-bound", f"{otherwise} of the time."
     largest = max((loss for loss in losses if loss.bound == bound), key=losses.__getitem__)
     sentence = largest.sentence.format(f"{losses[largest]:.0%}")
     others = total(bound) - losses[largest]
@@ -134,7 +147,9 @@ def _startup_note(run: Run) -> str:
     share = 1 - timeline.steady.total / timeline.window.total
     if share >= 0.05:
         whole = "profiled time" if run.trace.steps else "trace"
-        return f" That leaves out start-up, which is {min(share, 0.99):.0%} of the {whole}."
+        is_backlog = (timeline.period.unseen & timeline.window).total > share * timeline.window.total / 2
+        what = "work from before the recording" if is_backlog else "start-up"
+        return f" That leaves out {what}, which is {min(share, 0.99):.0%} of the {whole}."
     if warm_up := next(iter(timeline.period.steps), 0):
         return f" That leaves out {'the first step' if warm_up == 1 else f'{warm_up} steps'} as start-up."
     return ""

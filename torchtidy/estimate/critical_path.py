@@ -61,7 +61,8 @@ class CriticalPath:
         if not period.steps:
             host_end = int(trace.host.end.max(initial=first))
 
-        waiting = Intervals.union(waits.start, waits.end)
+        # While the device has nothing queued, the host is not waiting but working, as in staging a copy.
+        waiting = Intervals.union(waits.start, waits.end) - timeline.starved
         host_time = period.on_host.time - period.startup
         # The host's chain is measured against the device's, which begins and ends later.
         self._head_start = first - host_start
@@ -88,6 +89,11 @@ class CriticalPath:
         gain = self._gain(change, overhead) - self._baseline
         period = self._length - self._baseline
         return max(gain, 0.0) / period * self._run.step_time_s if period > 0 else 0.0
+
+    def unhindered_s(self, shares: Shares) -> float:
+        """Per step, what taking these shares off the device's work would save if the host kept up."""
+        gain = float((self._device_gains(shares, self._end) - self._device_gains(None, self._end))[0])
+        return gain / max(self._timeline.window.total, 1) * self._run.profiled_step_s
 
     @cached_property
     def _baseline(self) -> float:

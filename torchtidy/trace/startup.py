@@ -12,6 +12,7 @@ import numpy as np
 from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import RUNTIME, Column, Mask
 from torchtidy.trace.intervals import Intervals
+from torchtidy.trace.kernels import mask_of
 from torchtidy.trace.trace import Trace
 
 # No warm call that only queues work holds the host this long while the device has nothing to do.
@@ -43,16 +44,19 @@ class Period:
     on_device: Bounds  # later by as much as the host runs ahead
     startup: Intervals  # what is left of it within these
     churns: bool  # device memory is allocated and freed over and over, so allocation is not start-up
+    leftovers: Mask  # the device events that were queued before the recording began
+    unseen: Intervals  # the part of `startup` in which such work ran and was not recorded
 
     @classmethod
     def of(cls, trace: Trace, busy: Intervals) -> Period:
         churns = _churns(trace)
         stalls = _stalls(trace, busy, churns)
         compiling = Intervals.of(trace.host, trace.host.matching(vocabulary.COMPILATION))
+        unseen = _unseen_backlog(trace)
         if not trace.steps:
-            startup = _with_cold_prefix(stalls | compiling, trace.start) | _unrecorded_work(trace)
+            startup = _with_cold_prefix(stalls | compiling, trace.start) | unseen
             whole = Bounds(np.array([trace.start]), np.array([trace.end]))
-            return cls([], whole, whole, startup, churns)
+            return cls([], whole, whole, startup, churns, np.zeros(len(trace.device), np.bool_), unseen)
 
         last = _last_whole_step(trace)
         start, end = np.array([(step.start, step.end) for step in trace.steps[: last + 1]], np.int64).T
@@ -62,8 +66,11 @@ class Period:
         if last == 0:
             stalls = _with_cold_prefix(stalls | compiling, trace.start)
         on_host = Bounds(start[first:], end[first:])
-        on_device = Bounds(_drained(trace, on_host.start), _drained(trace, on_host.end))
-        return cls(list(range(first, last + 1)), on_host, on_device, stalls | _unrecorded_work(trace), churns)
+        leftovers = _leftovers(trace)
+        backlog_end = max(trace.device.end[leftovers].max(initial=0), unseen.end.max(initial=0))
+        on_device = Bounds(*(_drained(trace, times, backlog_end) for times in on_host))
+        steps = list(range(first, last + 1))
+        return cls(steps, on_host, on_device, stalls | unseen, churns, leftovers, unseen)
 
     @property
     def count(self) -> int:
@@ -86,13 +93,13 @@ class Period:
         return float(median((self.bounds.end - self.bounds.start).tolist()))
 
 
-def _drained(trace: Trace, times: Column) -> Column:
+def _drained(trace: Trace, times: Column, backlog_end: int) -> Column:
     """For each time, when the device was done with all that had been launched by then."""
     device = trace.device
     launched = np.where(device.launch >= 0, np.append(trace.host.start, 0)[device.launch], device.start)
     order = np.argsort(launched, kind="stable")
     done = np.append(trace.start, np.maximum.accumulate(device.end[order]))
-    drained: Column = np.maximum(times, done[launched[order].searchsorted(times)])
+    drained: Column = np.maximum(times, np.maximum(done, backlog_end)[launched[order].searchsorted(times)])
     return drained
 
 
@@ -135,7 +142,7 @@ def _stalls(trace: Trace, busy: Intervals, churns: bool) -> Intervals:
     long[long] = host.duration[long] - busy.between(host.start[long], host.end[long]) > _STALL_NS
     blocking = host.matching(vocabulary.SYNC_CALL) | host.matching(vocabulary.MEMCPY_CALL)
     stalled = _one_off(trace, long & calls & ~blocking & ~(allocating & churns))
-    stalled |= _slow_first_calls(trace, long, calls)
+    stalled |= _slow_first_calls(trace, long, calls) | _slow_first_copies(trace, busy)
     # The op around a stalled call is setting up as well.
     ops = host.outermost(vocabulary.aten_ops(host)) & host.containing(stalled)
     return Intervals.of(host, stalled | ops | (allocating & (not churns))) - busy
@@ -168,6 +175,15 @@ def _slow_first_calls(trace: Trace, long: Mask, calls: Mask) -> Mask:
     return result
 
 
+def _slow_first_copies(trace: Trace, busy: Intervals) -> Mask:
+    """Staging a copy takes time in every step, but the first may set up buffers as well."""
+    host = trace.host
+    rows = np.flatnonzero(host.matching(vocabulary.MEMCPY_CALL) & (host.step >= 0))
+    idle = host.duration[rows] - busy.between(host.start[rows], host.end[rows])
+    later = idle[host.step[rows] > 0]
+    return mask_of(host, rows[idle > max(_STALL_NS, 4 * later.max())] if len(later) else rows[:0])
+
+
 def _with_cold_prefix(stalls: Intervals, start: int) -> Intervals:
     cold = stalls.end[stalls.lengths > _COLD_START_NS]
     if not len(cold):
@@ -175,7 +191,21 @@ def _with_cold_prefix(stalls: Intervals, start: int) -> Intervals:
     return stalls | Intervals.union([start], [cold[-1]])
 
 
-def _unrecorded_work(trace: Trace) -> Intervals:
+def _leftovers(trace: Trace) -> Mask:
+    """Events with no launch at the head of a stream. Where more turn up later, the links are just missing."""
+    device = trace.device
+    unlinked = device.launch < 0
+    if not unlinked.any() or unlinked.all():
+        return np.zeros(len(device), np.bool_)
+    streams, stream = np.unique((device.device.astype(np.int64) << 32) + device.stream, return_inverse=True)
+    first_linked = np.full(len(streams), trace.start)
+    seen, first = np.unique(stream[~unlinked], return_index=True)
+    first_linked[seen] = device.start[~unlinked][first]
+    leftovers: Mask = unlinked & (device.start < first_linked[stream])
+    return leftovers & ~np.isin(stream, stream[unlinked & ~leftovers])
+
+
+def _unseen_backlog(trace: Trace) -> Intervals:
     """A first kernel that starts long after its launch waited for work from before the recording."""
     device = trace.device
     if (

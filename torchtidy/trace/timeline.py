@@ -76,7 +76,8 @@ class Timeline:
     @cached_property
     def steady_device(self) -> Mask:
         device = self.trace.device
-        return self._in_typical_step(device.step) & ~self.period.startup.holds(device.start)
+        early = self.period.leftovers | self.period.startup.holds(device.start)
+        return self._in_typical_step(device.step) & ~early
 
     def share(self, time: Intervals) -> float:
         """Of the steady state."""
@@ -130,9 +131,9 @@ class Timeline:
         allocating = host.matching(vocabulary.MALLOC) | host.matching(vocabulary.FREE)
         feeds_upload = Intervals.of(device, self.kernels.uploads).holds(starved.end)
         claims = {
-            "start-up": self.period.startup,
+            "start-up": self.period.startup - self.period.unseen,
             # With work queued for this long, the device was running something that the trace lacks.
-            "unrecorded work": queued.pick(queued.lengths > _DISPATCH_GAP_NS),
+            "unrecorded work": queued.pick(queued.lengths > _DISPATCH_GAP_NS) | self.period.unseen,
             "between queued kernels": queued,
             "data loading": self._host_time(host.matching(vocabulary.LOADER)),
             "compilation": self._host_time(host.matching(vocabulary.COMPILATION)),
@@ -169,7 +170,9 @@ class Timeline:
     @cached_property
     def waits(self) -> Waits:
         host, device = self.trace.host, self.trace.device
-        threads = np.unique(host.thread[device.launch[device.launch >= 0]])
+        # A thread that only prefetches or logs can wait without holding up the launches.
+        launches = self.kernels.calls_of(self.kernels.kernels)
+        threads = np.unique(host.thread[launches if launches.any() else device.launch[device.launch >= 0]])
         # An asynchronous copy blocks all the same where the host's memory is pageable.
         copies = self.kernels.calls_of(self.kernels.pageable | self.kernels.blocking_copies)
         syncs = host.matching(vocabulary.SYNC_CALL) | copies
