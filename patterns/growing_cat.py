@@ -6,7 +6,7 @@ from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.graph import Op
 from torchtidy.dataflow.growth import Growth, find_growth
-from torchtidy.dataflow.regions import MATMULS, describe, is_view, operand
+from torchtidy.dataflow.regions import MATMULS, describe, is_view
 
 _FEWEST_JOINS = 3
 # Readers that take a slice of a larger buffer as it is. Most others would first copy it.
@@ -73,7 +73,7 @@ def _within_step(growth: Growth) -> Match:
         message=f"A {describe(growth.result)} tensor is built by {len(growth.joins)} calls of `{last.name}`, "
         f"which copy it {times:.1f} times over.",
         fix=f"pieces = []\nfor piece in produce():\n    pieces.append(piece)\nresult = {_call(last, 'pieces')}",
-        ops=growth.joins,
+        ops=growth.ops,
         site=growth.joins[len(growth.joins) // 2].site,
         count=len(growth.joins),
     )
@@ -86,13 +86,15 @@ def _within_step(growth: Growth) -> Match:
         lead = ":, " * growth.dim
         match.fix = (
             f"buffer = piece.new_empty({growth.result.shape})  # before the loop\n"
-            f"end = filled + piece.size({growth.dim})\n"
-            f"buffer[{lead}filled:end] = piece\n"
+            f"end = filled + {1 if last.name == 'stack' else f'piece.size({growth.dim})'}\n"
+            f"buffer[{lead}{'filled' if last.name == 'stack' else 'filled:end'}] = piece\n"
             f"grown, filled = buffer[{lead}:end], end"
         )
         match.trial, match.details = "preallocation", growth
-    elif operand(last)[0] is not growth.joins[-2].output:
+    elif not growth.appends:
         match.fix = match.fix.replace("pieces.append(piece)", "pieces.insert(0, piece)")
+    if growth.glances:
+        match.fix += "\n# In the loop, read the newest piece from the list."
     return match
 
 
@@ -102,7 +104,7 @@ def _call(join: Op, pieces: str) -> str:
 
 
 def _fits_a_buffer(growth: Growth) -> bool:
-    if growth.result.requires_grad or any(operand(b)[0] is not a.output for a, b in pairwise(growth.joins)):
+    if growth.result.requires_grad or not growth.appends:
         return False
     joins = set(growth.joins)
     pending = [join.output for join in growth.joins[:-1]]

@@ -4,8 +4,10 @@ from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.attention import Attention
 from torchtidy.dataflow.formulas import Activation, Kernel, Norm
-from torchtidy.dataflow.kernels import LogSoftmax, find_kernels
-from torchtidy.dataflow.regions import describe, is_view
+from torchtidy.dataflow.graph import Op
+from torchtidy.dataflow.kernels import find_kernels
+from torchtidy.dataflow.regions import data_inputs, describe, in_order, is_view, readers
+from torchtidy.dataflow.softmaxes import LogSoftmax
 
 _ACTIVATIONS = {
     "gelu": ("GELU", "F.gelu(x)"),
@@ -40,7 +42,7 @@ class HandWrittenKernel(Pattern):
     ```
 
     Fused attention takes (batch, heads, length, features), has no second derivative, and gives zeros for a row
-    that a boolean mask hides entirely. On a CPU, attention with dropout or a trained bias has no fused kernel and
+    that a boolean mask hides entirely. `nn.MultiheadAttention` uses it with `need_weights=False`. On a CPU, attention with dropout or a trained bias has no fused kernel and
     is not reported, and `rms_norm` runs the usual small ops.
     """
 
@@ -48,6 +50,7 @@ class HandWrittenKernel(Pattern):
     title = "Hand-written version of a native op"
     safety = "close"
     fix_pass = "fuse-native"
+    explains = ("rebuilt-constant",)
 
     def check(self, run: Run) -> Iterator[Match]:
         for kernel in find_kernels(run.dataflow()):
@@ -58,9 +61,9 @@ class HandWrittenKernel(Pattern):
                 message=f"{name} is written as {sum(not is_view(op) for op in kernel.ops)} small ops, "
                 f"where one native op serves.",
                 fix=fix,
-                ops=kernel.ops,
+                ops=in_order([*kernel.ops, *kernel.idle, *_making_causal_mask(kernel)]),
                 site=kernel.anchor.site,
-                evidence="likely" if kernel.assumed else "proven",
+                evidence="likely" if kernel.assumed or kernel.idle else "proven",
                 assumed=kernel.assumed,
             )
             differs = kernel.differs
@@ -69,20 +72,39 @@ class HandWrittenKernel(Pattern):
             if differs:
                 match.safety = "changes-training"
                 match.fix += f"\n# The numbers change a little: {differs}."
-            if differs or isinstance(kernel, Attention):
+            if differs or kernel.assumed or kernel.borrowers or isinstance(kernel, Attention):
                 match.trial, match.details = "native_kernel", kernel
             if isinstance(kernel, Norm) and kernel.function == "rms_norm" and kernel.result.device == "cpu":
                 match.modelled_s, match.basis = 0.0, "on a CPU the native op runs much the same small ops"
             yield match
 
 
+def _making_causal_mask(kernel: Kernel) -> list[Op]:
+    """The ops that `is_causal=True` leaves with nothing to do."""
+    if not isinstance(kernel, Attention) or not (kernel.is_causal or kernel.may_be_causal):
+        return []
+    unneeded, value = set(kernel.ops), kernel.masks[0].mask
+    while value and (op := value.producer) and not op.opaque and unneeded.issuperset(readers(value)):
+        sources = data_inputs(op)
+        if len(sources) > 1 or op.random or (sources and sources[0].requires_grad):
+            break
+        unneeded.add(op)
+        value = sources[0] if sources else None
+    return list(unneeded.difference(kernel.ops))
+
+
 def _advice(kernel: Kernel) -> tuple[str, str]:
     """What the kernel is, and the code to put in its place."""
     if isinstance(kernel, Attention):
         name = f"Attention with {describe(kernel.anchor.output)} scores"
+        if kernel.idle:
+            return (
+                name,
+                "out, _ = attention(query, key, value, need_weights=False)  # if the weights go unused",
+            )
         return name, _library_hint(kernel, 'attn_implementation="sdpa"') + _attention_fix(kernel)
     if isinstance(kernel, LogSoftmax):
-        fix = f"log_probs = F.log_softmax(logits, dim={kernel.softmax.args['dim']})"
+        fix = f"log_probs = F.log_softmax(logits, dim={kernel.softmax.dim})"
         if any(user.name.startswith("nll_loss") for user in kernel.result.users):
             fix += "\n# Or, together with nll_loss:\nloss = F.cross_entropy(logits, target)"
         return f"`log_softmax` of a {describe(kernel.result)} tensor", fix

@@ -3,8 +3,9 @@ from collections.abc import Iterator
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.copies import Copies, Copy, find_copies
-from torchtidy.dataflow.regions import describe, operand
-from torchtidy.dataflow.selectors import Diagonal, OneHot, find_diagonals, find_one_hots
+from torchtidy.dataflow.diagonals import Diagonal, find_diagonals
+from torchtidy.dataflow.one_hots import OneHot, find_one_hots
+from torchtidy.dataflow.regions import describe
 
 _SELECTIONS = {
     "rows": "result = F.embedding(index, table)  # for one_hot @ table",
@@ -79,7 +80,7 @@ def _expansion(copy: Copy) -> str:
 
 
 def _of_diagonal(found: Diagonal) -> Match:
-    sides = {operand(product) is found.matrix for product in found.matrix.users}
+    sides = {use.of_rows for use in found.uses}
     if found.entries is None:
         fixes = ["result = x  # for eye @ x"]
     else:
@@ -88,7 +89,7 @@ def _of_diagonal(found: Diagonal) -> Match:
             False: "x * v.unsqueeze(-2)  # for x @ diag(v)",
         }
         fixes = [f"result = {spellings[side]}" for side in sorted(sides, reverse=True)]
-    product = found.matrix.users[0]
+    product = found.uses[0].op
     return Match(
         message=f"A {describe(found.matrix)} {'identity' if found.entries is None else 'diagonal'} matrix "
         f"is built only for `{product.name}`, which multiplies all of its zeros.",
@@ -105,4 +106,5 @@ def _of_one_hot(found: OneHot) -> Match:
         fix="\n".join(fixes),
         ops=found.ops,
         site=found.building[-1].site,
+        evidence="proven" if found.is_certain else "likely",
     )

@@ -5,6 +5,7 @@ from torchtidy.analysis.run import Run
 from torchtidy.dataflow.constants import Constant, find_constants
 from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.regions import describe, is_view
+from torchtidy.source import Frame, is_library
 
 
 class RebuiltConstant(Pattern):
@@ -35,7 +36,8 @@ class RebuiltConstant(Pattern):
     ```
 
     Shapes and arguments are compared between the profiled steps. A Python number in arithmetic, or a buffer's
-    contents, cannot be, so with those the finding is only `likely`.
+    contents, cannot be. A number that the source shows to change, such as a counter, rules the finding out, and
+    with any other, or a buffer, it is only `likely`.
     """
 
     slug = "rebuilt-constant"
@@ -64,11 +66,11 @@ def _match(constant: Constant, largest: Op) -> Match:
     name = "mask" if largest.output.dtype == "bool" or _is_triangular(constant) else "table"
     source = "no input" if not constant.buffers else f"nothing but {_named(constant.buffers[0])}"
     count = len(constant.ops)
+    whole = [op.output for op in constant.ops if op.output.numel == largest.output.numel][-1]
     return Match(
-        message=f"A {describe(largest.output)} {name} that depends on {source} is built in every step, "
+        message=f"A {describe(whole)} {name} that depends on {source} is built in every step, "
         f"by {count} op{'s' * (count > 1)}.",
-        fix=f"# Once, in __init__:\n{_lines_to_move(constant)}"
-        f'self.register_buffer("{name}", {name}, persistent=False)\n# In the step:\n{name} = self.{name}',
+        fix=_fix(constant, name, largest.site.statement),
         ops=constant.ops,
         site=largest.site,
         evidence="proven" if constant.is_certain else "likely",
@@ -87,10 +89,14 @@ def _named(buffer: Value) -> str:
     return f"the buffer `{buffer.name}`" if buffer.name else "a buffer"
 
 
-def _lines_to_move(constant: Constant) -> str:
-    """Which lines to move, by number: a report that is shared may not hold their text."""
+def _fix(constant: Constant, name: str, place: Frame | None) -> str:
+    if place and is_library(place.file) and not constant.buffers:
+        return "# A library builds it, so let the pass keep it:\nmodel = torchtidy.optimize(model)"
+    # The lines go by number, since a report that is shared may not hold their text.
     frames = [frame for op in constant.ops if not is_view(op) and (frame := op.site.statement)]
-    lines = sorted({frame.line for frame in frames if frame.file == frames[-1].file})
-    if not lines:
-        return ""
-    return f"# build it as line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))} now do{'es' * (len(lines) == 1)}\n"
+    lines = sorted({frame.line for frame in frames if place and frame.file == place.file})
+    source = f"  # from line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}" if lines else ""
+    return (
+        f"# Once, in __init__:\n{name} = ...{source}\n"
+        f'self.register_buffer("{name}", {name}, persistent=False)\n# In the step:\n{name} = self.{name}'
+    )

@@ -13,19 +13,19 @@ from math import prod, sqrt
 from typing import Any
 
 from torchtidy.dataflow.graph import Op, UnknownNumber, Value
+from torchtidy.dataflow.literals import POWERS, literal
 from torchtidy.dataflow.polynomial import Assumed, Polynomial, monomial
-from torchtidy.dataflow.regions import CASTS, in_order, is_number, is_plain_cast, kind, operand
+from torchtidy.dataflow.regions import CASTS, data_inputs, in_order, is_number, is_plain_cast, kind, operand
 
 # No formula that we know is longer, and the limits keep a search linear in the size of the graph.
 _MAX_OPS = 48
 _MAX_TERMS = 12
 
-_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2, "reciprocal": -1}
 _REDUCTIONS = frozenset({"mean", "sum", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm"})
 _FUNCTIONS = frozenset({"tanh", "erf", "erfc", "exp", "sigmoid", "special_ndtr"})
 _BINARY = frozenset({"add", "sub", "rsub", "mul", "div"})
 _SHAPING = frozenset({"unsqueeze", "expand", "expand_as"})
-ARITHMETIC = frozenset({*_POWERS, *_REDUCTIONS, *_FUNCTIONS, *_BINARY, *_SHAPING, *CASTS, "neg", "pow"})
+ARITHMETIC = frozenset({*POWERS, *_REDUCTIONS, *_FUNCTIONS, *_BINARY, *_SHAPING, *CASTS, "neg", "pow"})
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ class Moment:
 @dataclass(frozen=True)
 class _Reading:
     polynomial: Polynomial
-    dropped: tuple[
-        int, ...
-    ] = ()  # dims that a reduction removed, so that it no longer lines up with the source
+    # The dims that a reduction removed, so that it no longer lines up with the source.
+    dropped: tuple[int, ...] = ()
 
 
 class _Unreadable(Exception):
@@ -62,6 +61,7 @@ class Algebra:
     def __init__(self, source: Value) -> None:
         self.source = source
         self.assumed: Assumed = {}
+        self._literals: dict[Value, float | UnknownNumber] = {}
         self._readings = {source: _Reading(Polynomial.of(source))}
 
     def follow(self) -> Iterator[Value]:
@@ -92,7 +92,7 @@ class Algebra:
             if value is not self.source and value in self._readings and value.producer not in found:
                 assert value.producer is not None
                 found.add(value.producer)
-                pending += value.producer.inputs
+                pending += data_inputs(value.producer)
         return in_order(found)
 
     def _try(self, op: Op) -> list[_Reading]:
@@ -108,7 +108,7 @@ class Algebra:
         if isinstance(argument, Value) and argument in self._readings:
             return self._readings[argument]
         if isinstance(argument, Value) and (number := literal(argument)) is not None:
-            return _Reading(Polynomial.of(number))
+            return _Reading(Polynomial.of(self._literals.setdefault(argument, number)))
         if is_number(argument) or isinstance(argument, Value):
             return _Reading(Polynomial.of(argument))
         raise _Unreadable
@@ -148,8 +148,8 @@ class Algebra:
         name = kind(op)
         if name == "neg":
             return z * -1
-        if name in _POWERS or name == "pow":
-            return self._power(z, _POWERS.get(name, op.args.get("exponent")))
+        if name in POWERS or name == "pow":
+            return self._power(z, POWERS.get(name, op.args.get("exponent")))
         if name == "sigmoid":
             return _sigmoid(z)
         if name == "special_ndtr":
@@ -256,28 +256,6 @@ def _odd(function: str, z: Polynomial) -> Polynomial:
 
 def _sigmoid(z: Polynomial) -> Polynomial:
     return (_odd("tanh", z * 0.5) + 1) * 0.5
-
-
-def literal(value: Value) -> float | None:
-    """The number in a 0-d tensor that the graph makes from one, as in `torch.full([], 2.0).sqrt()`."""
-    exponent = 1.0
-    for _ in range(4):
-        op = value.producer
-        if (
-            op is None
-            or value.shape
-            or value.requires_grad
-            or any(user.writes == (value,) for user in value.users)
-        ):
-            return None
-        if op.name in ("full", "scalar_tensor"):
-            number = op.args.get("fill_value", op.args.get("s"))
-            known = isinstance(number, (int, float)) and value.is_floating and (exponent == 1 or number > 0)
-            return float(number**exponent) if known else None
-        if op.name not in _POWERS:
-            return None
-        exponent, value = exponent * _POWERS[op.name], operand(op)
-    return None
 
 
 def sources_of(anchor: Op) -> Iterator[Value]:

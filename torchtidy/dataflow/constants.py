@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torchtidy.dataflow.changing_numbers import assigns_fixed_number, numbers_may_change
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.dataflow.purity import is_deterministic
-from torchtidy.dataflow.regions import in_order, is_number, is_view, operand
-from torchtidy.source import source_lines
+from torchtidy.dataflow.regions import TEMPLATES, data_inputs, in_order, is_number, is_view, readers
+from torchtidy.source import Site, source_lines
 
-# Ops that take only the shape, dtype or device of one argument, by that argument's position.
-_TEMPLATES = {
-    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"), 0),
-    **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as", "to"), 1),
-}
 _LITERALS = ("tensor", "lift_fresh", "empty", "detach_")  # what `torch.tensor` runs
 _TYPED_OUT = re.compile(r"tensor\([][()\d\s,.eE_+*/-]+(?:\)|dtype=|device=)")
 # Making a buffer, or counting, is too little to be worth keeping.
 _TRIVIAL = frozenset(
-    {*_TEMPLATES, "zeros", "ones", "full", "arange", "fill_", "zero_", "scalar_tensor", *_LITERALS}
+    {*TEMPLATES, "zeros", "ones", "full", "arange", "fill_", "zero_", "scalar_tensor", *_LITERALS}
 )
 
 
@@ -34,20 +31,11 @@ class Constant:
     @property
     def is_certain(self) -> bool:
         """False where a buffer or a Python number goes in, which one recorded step cannot show to be fixed."""
-        numbers = any(is_number(op.args.get(side)) for op in self.ops for side in ("self", "other"))
-        return not (numbers or self.buffers)
+        return not (any(map(_takes_number, self.ops)) or self.buffers)
 
     @property
     def buffers(self) -> list[Value]:
         return list(dict.fromkeys(value for op in self.ops for value in data_inputs(op) if value.is_buffer))
-
-
-def data_inputs(op: Op) -> list[Value]:
-    """The inputs whose elements the op reads."""
-    inputs = op.inputs
-    if op.name in _TEMPLATES and isinstance(operand(op, _TEMPLATES[op.name]), Value):
-        del inputs[_TEMPLATES[op.name]]
-    return inputs
 
 
 def find_constants(graph: Graph) -> Iterator[Constant]:
@@ -59,6 +47,10 @@ def find_constants(graph: Graph) -> Iterator[Constant]:
         work = [op for op in ops if not is_view(op)]
         if results and any(op.name not in _TRIVIAL for op in work):
             yield Constant(ops, results)
+
+
+def _takes_number(op: Op) -> bool:
+    return any(is_number(op.args.get(side)) for side in ("self", "other"))
 
 
 def _is_read(value: Value, constant: set[Op]) -> bool:
@@ -82,10 +74,14 @@ def constant_ops(graph: Graph) -> set[Op]:
                     written.add(value.storage)
                     varying += graph.aliases(value)
             pending += [value.producer for value in varying if value.producer is not None]
-            pending += [user for value in varying for user in _readers_of_data(value)]
+            pending += [user for value in varying for user in readers(value)]
 
     spoil([op for op in graph.ops if not _could_be_constant(op)])
-    spoil([user for value in graph.inputs if not _is_fixed(graph, value) for user in _readers_of_data(value)])
+    spoil([user for value in graph.inputs if not _is_fixed(graph, value) for user in readers(value)])
+    by_site: dict[Site, list[Op]] = defaultdict(list)
+    for op in filter(_takes_number, constant):
+        by_site[op.site].append(op)
+    spoil([op for site, ops in by_site.items() if numbers_may_change(site) for op in ops])
     # What is read before its last write, as a counter is, has no one value to keep.
     while True:
         last_writes = {value.storage: op for op in in_order(constant) for value in op.writes}
@@ -93,10 +89,6 @@ def constant_ops(graph: Graph) -> set[Op]:
         if not early:
             return constant
         spoil(early)
-
-
-def _readers_of_data(value: Value) -> list[Op]:
-    return [user for user in value.users if user.name not in _TEMPLATES or value in data_inputs(user)]
 
 
 def _is_read_before(graph: Graph, writer: Op, constant: set[Op]) -> bool:
@@ -133,4 +125,8 @@ def _has_dynamic_size(argument: Any) -> bool:
 def _is_fixed(graph: Graph, value: Value) -> bool:
     if value.is_buffer:
         return not graph.writers(value)
-    return all(user.name == "lift_fresh" and _is_typed_out(user) for user in value.users)
+    if any(user.name != "lift_fresh" for user in value.users):
+        return False
+    return all(
+        _is_typed_out(user) or (not value.ndim and assigns_fixed_number(user.site)) for user in value.users
+    )

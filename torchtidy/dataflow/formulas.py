@@ -11,7 +11,7 @@ from typing import Literal
 from torchtidy.dataflow.algebra import Algebra, Call, Moment, sources_of
 from torchtidy.dataflow.graph import Graph, Op, UnknownNumber, Value
 from torchtidy.dataflow.polynomial import ONE, Assumed, Monomial, Polynomial, evaluate, monomial, solve
-from torchtidy.dataflow.regions import is_sealed, kind
+from torchtidy.dataflow.regions import in_order, is_sealed, kind, sole_reader
 
 # Each activation is x / 2 * (1 + f(z)). These are f, and the coefficients of z by power of x.
 _ACTIVATIONS: dict[str, tuple[str, dict[int, float]]] = {
@@ -32,6 +32,13 @@ class Kernel:
     result: Value
     assumed: Assumed = field(default_factory=dict)
     differs: str = ""  # why the native op, though it does the same job, does not give close results
+    idle: list[Op] = field(default_factory=list)  # other readers of an intermediate, whose result goes unused
+
+    @property
+    def borrowers(self) -> list[Op]:
+        """The other ops that take a shape or a dtype from an intermediate, as `ones_like(scores)` does."""
+        inner = (value for op in self.ops for value in op.outputs if value is not self.result)
+        return in_order({user for value in inner for user in value.users}.difference(self.ops, self.idle))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -105,7 +112,9 @@ def _around(graph: Graph, anchor: Op, recognise: _Recogniser) -> Formula | None:
         found: Formula | None = None
         for value in algebra.follow():
             # A formula grows while that leaves no more to do: x * (1 + erf(z)) takes in its * 0.5.
-            if found and (found.result.users != [value.producer] or value.dtype != found.result.dtype):
+            if found and (
+                sole_reader(found.result) is not value.producer or value.dtype != found.result.dtype
+            ):
                 continue
             formula = recognise(algebra, anchor, value)
             if formula is None or anchor not in formula.ops or not is_sealed(graph, formula.ops, value):
@@ -286,9 +295,9 @@ def _factors(key: Monomial, expected: set[tuple[Hashable, float]]) -> tuple[Valu
 
 
 def _complete(assumed: Assumed, ops: list[Op]) -> Assumed:
-    """A value for each unknown number of these ops, and for no other."""
+    """With a value for each unknown number of these ops, also where it cancels."""
     arguments = (argument for op in ops for argument in op.args.values())
-    return {number: assumed.get(number, 1.0) for number in arguments if isinstance(number, UnknownNumber)}
+    return {number: 1.0 for number in arguments if isinstance(number, UnknownNumber)} | assumed
 
 
 def _same(a: float, b: float) -> bool:

@@ -25,6 +25,12 @@ TRANSPOSES = frozenset({"transpose", "swapaxes", "swapdims", "permute", "t", "mT
 MATMULS = frozenset({"matmul", "linalg_matmul", "mm", "bmm"})
 HALF_PRECISION = frozenset({"float16", "bfloat16"})
 
+# Ops that take only the shape, dtype or device of one argument, by that argument's position.
+TEMPLATES = {
+    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"), 0),
+    **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as", "to"), 1),
+}
+
 _SYNONYMS = {
     "multiply": "mul",
     "divide": "div",
@@ -54,8 +60,21 @@ def is_number(argument: Any) -> bool:
     return isinstance(argument, (int, float, UnknownNumber))
 
 
+def data_inputs(op: Op) -> list[Value]:
+    """The inputs whose elements the op reads."""
+    inputs = op.inputs
+    if op.name in TEMPLATES and isinstance(operand(op, TEMPLATES[op.name]), Value):
+        del inputs[TEMPLATES[op.name]]
+    return inputs
+
+
+def readers(value: Value) -> list[Op]:
+    """The users that read the value's elements."""
+    return [user for user in value.users if user.name not in TEMPLATES or value in data_inputs(user)]
+
+
 def sole_reader(value: Value) -> Op | None:
-    found = value.users
+    found = readers(value)
     return (
         found[0] if len(found) == 1 and found[0].outputs and not (value.escapes or found[0].opaque) else None
     )
@@ -92,13 +111,13 @@ def outside_inputs(ops: Sequence[Op]) -> list[Value]:
     return list(dict.fromkeys(value for op in ops for value in op.inputs if value not in made))
 
 
-def is_sealed(graph: Graph, ops: Sequence[Op], result: Value) -> bool:
+def is_sealed(graph: Graph, ops: Sequence[Op], result: Value, ignored: Iterable[Op] = ()) -> bool:
     """Whether `result` is all that comes out of `ops`, and they compute it as their dataflow says.
 
-    It is false where an intermediate is used elsewhere, where the ops write to an input, and where anything
+    It is false where an intermediate is read elsewhere, where the ops write to an input, and where anything
     that they read changes on the way.
     """
-    members, last = set(ops), ops[-1]
+    members, last = {*ops, *ignored}, ops[-1]
     given = {value.storage for value in outside_inputs(ops)}
     for op in ops:
         if op.opaque or (op.grad_enabled, op.autocast) != (last.grad_enabled, last.autocast):
@@ -106,9 +125,9 @@ def is_sealed(graph: Graph, ops: Sequence[Op], result: Value) -> bool:
         if any(value.storage in given for value in op.writes):
             return False
         for value in op.outputs:
-            if value is not result and (value.escapes or not members.issuperset(value.users)):
+            if value is not result and (value.escapes or not members.issuperset(readers(value))):
                 return False
-        for value in op.inputs:
+        for value in data_inputs(op):
             since, until = (value.producer, op) if value.producer in members else (op, last)
             if not value.is_plain or graph.writers(value, since, until):
                 return False
@@ -117,4 +136,4 @@ def is_sealed(graph: Graph, ops: Sequence[Op], result: Value) -> bool:
 
 def describe(value: Value) -> str:
     """A shape as messages show it."""
-    return "×".join(map(str, value.shape)) or "scalar"
+    return f"{value.shape[0]}-element" if value.ndim == 1 else "×".join(map(str, value.shape)) or "scalar"

@@ -115,7 +115,17 @@ def _alike(op: Op, original: Op) -> bool:
     return traits(op) == traits(original)
 
 
-def outputs_reached(graph: Graph) -> dict[Value, int]:
+@dataclass(frozen=True)
+class OutputsReached:
+    """`_outputs_reached`, in a form that `Graph.shared` can remember."""
+
+    returned: frozenset[Value]
+
+    def __call__(self, graph: Graph) -> dict[Value, int]:
+        return _outputs_reached(graph, self.returned)
+
+
+def _outputs_reached(graph: Graph, returned: frozenset[Value]) -> dict[Value, int]:
     """For each value, as bits, the tensors that outlive the graph and would send it a gradient."""
     reached: dict[Value, int] = {}
     written: dict[int, int] = {}  # by storage: a write through one view gives all of them its history
@@ -125,13 +135,13 @@ def outputs_reached(graph: Graph) -> dict[Value, int]:
         for value in op.outputs:
             if not value.requires_grad:
                 continue
-            if value.escapes or (op.writes and graph.aliases(value)[0].producer is None):
+            if value in returned or (op.writes and graph.aliases(value)[0].producer is None):
                 reached[value], bits = reached.get(value, 0) | 1 << bits, bits + 1
             written[value.storage] = written.get(value.storage, 0) | reached.get(value, 0)
             mask |= reached.get(value, 0)
             if op.writes:
                 for alias in graph.aliases(value):
-                    if alias.escapes and alias is not value:
+                    if alias in returned and alias is not value:
                         mask, bits = mask | 1 << bits, bits + 1
                 mask |= written[value.storage]
         for value in op.inputs:

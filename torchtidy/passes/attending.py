@@ -1,24 +1,18 @@
 """What rewritten attention calls at run time, where the native op alone would not behave as the original did."""
 
 from dataclasses import dataclass
-from math import inf, prod
+from functools import lru_cache, reduce
+from math import inf, nan, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from torchtidy.dataflow.attention import HIDING_FILL
+
 # Below this, a row's largest bias takes so many digits that the fused backward no longer recovers its weights.
 _DROWNING_BIAS = -64.0
-
-
-def maybe_causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, allowed: Tensor, scale: float
-) -> Tensor:
-    """Skips the hidden half if the mask turns out to be the causal one."""
-    if _is_readable(allowed) and torch.equal(allowed, torch.ones_like(allowed).tril_()):
-        return scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
-    return scaled_dot_product_attention(query, key, value, allowed, scale=scale)
 
 
 @dataclass(frozen=True)
@@ -27,18 +21,55 @@ class Plan:
 
     steps: tuple[tuple[str, float], ...]
     dropout: float
-    checks_rows: bool
 
-    def biased_attention(self, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor) -> Tensor:
+    def masked_scaled_dot_product_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor
+    ) -> Tensor:
+        """For masks that all fill the scores that they hide with one number."""
+        actions, fills = zip(*(step for step in self.steps if step[0] != "scale"), strict=True)
+        shown = (
+            ~mask if action == "hide" else mask.clone() for action, mask in zip(actions, masks, strict=True)
+        )
+        allowed = reduce(torch.logical_and, shown)
+        can_check = _is_readable(allowed)
+        if can_check and _is_causal(allowed, query, key):
+            result = self._native(query, key, value, None)
+        elif can_check and _bytes(allowed).amax(-1).min():
+            result = self._native(query, key, value, allowed)
+        else:
+            # A finite fill of a whole row makes it attend evenly, as a query of zeros does.
+            blind = ~allowed.any(-1, keepdim=True)
+            result = self._native(query.masked_fill(blind, 0), key, value, allowed | blind)
+            result = result.masked_fill(blind, nan) if fills[0] == -inf else result
+        # The native op lets a NaN through from a key that is hidden.
+        if can_check and result.detach().sum().isnan():
+            return self._as_written(query, key, value, masks)
+        return result
+
+    def biased_scaled_dot_product_attention(
+        self, query: Tensor, key: Tensor, value: Tensor, *masks: Tensor
+    ) -> Tensor:
         """The native op, unless the masks hide a whole row: then the original's steps."""
         bias = self._apply(query.new_zeros(()), masks)
-        if self.checks_rows and not (_is_readable(bias) and bool(bias.amax(-1).min() > _DROWNING_BIAS)):
-            return self._apply(query @ key.mT, masks).softmax(-1) @ value
+        if not query.is_cpu:
+            return self._native(query, key, value, bias)
+        if not _is_readable(bias) or not bias.amax(-1).min() > _DROWNING_BIAS:
+            return self._as_written(query, key, value, masks)
+        is_causal = _is_causal(bias > HIDING_FILL, query, key) and not bias.tril().count_nonzero()
+        return self._native(query, key, value, None if is_causal else bias)
+
+    def _native(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        """Without a mask, it is causal."""
         scale = prod(number for action, number in self.steps if action == "scale")
-        result = scaled_dot_product_attention(query, key, value, bias, self.dropout, scale=scale)
-        if result.requires_grad:
-            return twice_differentiable(result, query, key, value, bias, False, scale)
-        return result.contiguous()
+        result = scaled_dot_product_attention(
+            query, key, value, mask, self.dropout, mask is None, scale=scale
+        )
+        return finished(
+            result, query, key, value, mask, scale=scale, dropout=self.dropout, is_causal=mask is None
+        )
+
+    def _as_written(self, query: Tensor, key: Tensor, value: Tensor, masks: tuple[Tensor, ...]) -> Tensor:
+        return self._apply(query @ key.mT, masks).softmax(-1) @ value
 
     def _apply(self, scores: Tensor, masks: tuple[Tensor, ...]) -> Tensor:
         remaining = iter(masks)
@@ -55,20 +86,43 @@ class Plan:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    """False while a compiler traces, when a tensor has no data."""
-    return type(tensor) is Tensor
+    """False while a compiler traces, when a tensor has no data, and where a read would stall a device."""
+    return type(tensor) is Tensor and tensor.is_cpu
 
 
-def twice_differentiable(
+def _bytes(mask: Tensor) -> Tensor:
+    """The same mask, which a CPU reduces many times faster as bytes than as booleans."""
+    return mask.view(torch.uint8)
+
+
+def _is_causal(allowed: Tensor, query: Tensor, key: Tensor) -> bool:
+    square = (query.size(-2), key.size(-2))
+    if allowed.shape != (1, 1, *square):
+        return False
+    return not _bytes(allowed).bitwise_xor(_causal_mask(*square)).max()
+
+
+@lru_cache(maxsize=4)
+def _causal_mask(queries: int, keys: int) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.uint8, device="cpu").tril_()
+
+
+def finished(
     result: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
+    mask: Tensor | None = None,
+    *,
     scale: float,
+    dropout: float,
+    is_causal: bool,
 ) -> Tensor:
-    """A copy of the native op's result, whose gradient can be differentiated again, as a gradient penalty does."""
+    """The native op's result made like the original's: dense, free to change, and with a second derivative."""
+    if not result.requires_grad:
+        return result.contiguous()
+    if dropout:
+        return result.clone(memory_format=torch.contiguous_format)
     copy: Tensor = _TwiceDifferentiable.apply(result, query, key, value, mask, is_causal, scale)
     return copy
 

@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.copies import PRODUCTS, Copies, Copy, find_copies
+from torchtidy.dataflow.diagonals import Diagonal, find_diagonals
 from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.dataflow.one_hots import OneHot, Selection, find_one_hots
 from torchtidy.dataflow.regions import HALF_PRECISION, MATMULS, operand
-from torchtidy.dataflow.selectors import Diagonal, OneHot, Selection, find_diagonals, find_one_hots
 from torchtidy.passes.base import Case, Declined, Pass
-from torchtidy.passes.emitting import cast, private, reshape
+from torchtidy.passes.emitting import cast, expand, private, reshape
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
 
 _FEW_READERS = 2  # with more, one dense copy can be quicker to read than a broadcast each time
+# With fewer classes than this, a product can be quicker than a look-up and its backward, once there are many rows.
+_FEW_CLASSES, _MANY_ROWS = 10, 256
 
 
 class AvoidMaterialization(Pass[Copies | Diagonal | OneHot]):
@@ -27,13 +30,15 @@ class AvoidMaterialization(Pass[Copies | Diagonal | OneHot]):
       either copies or distinct elements and every reader broadcasts.
     - A matmul by `diag(v)`, `diag_embed(v)` or `eye(n) * v` scales rows or columns. One by `eye(n)` goes.
     - `one_hot(i) @ table` looks rows up, `one_hot(i).T @ x` is an `index_add`, and `(one_hot(i) * x).sum(-1)`
-      is a `gather`. The one-hot may also come from `scatter_`, `eye(n)[i]` or `i[:, None] == arange(n)`.
+      is a `gather`. The one-hot may also come from `scatter_`, `eye(n)[i]`, `zeros[arange(n), i] = 1`
+      or `i[:, None] == arange(n)`.
 
     Where an infinity met one of the zeros, eager gave NaN and the rewrite gives a number.
 
     ## Declines
 
-    - The copy feeds a matmul or more than two ops, and the rewrite measures no faster.
+    - The copy feeds a matmul or more than two ops, or the one-hot has only a few classes, and the rewrite
+      measures no faster.
     - Sums of half-precision numbers would round differently.
     """
 
@@ -122,22 +127,22 @@ def _is_one_matrix(weight: Value, *, like: Value) -> bool:
 def _scale(match: Diagonal, edit: Editor) -> None:
     entries = match.entries
     if entries is not None:
-        edit.before(match.building[-1])
-        is_saved = any(product.output.requires_grad for product in match.matrix.users)
-        entries = private(edit, entries, since=match.building[-1], from_caller=is_saved)
+        reading = next(op for op in match.building if entries in op.inputs)
+        edit.before(reading)
+        is_saved = any(use.op.output.requires_grad for use in match.uses)
+        entries = private(edit, entries, since=reading, from_caller=is_saved)
+    size = match.matrix.shape[-1]
     done: dict[Value, Value] = {}
-    for product in match.matrix.users:
-        edit.before(product)
-        is_left = operand(product) is match.matrix
-        other = operand(product, int(is_left))
-        result = cast(edit, done.get(other, other), product.output.dtype)
+    for use in match.uses:
+        edit.before(use.op)
+        result = cast(edit, done.get(use.other, use.other), use.op.output.dtype)
         if entries is not None:
-            *batch, size = match.matrix.shape[:-1]
-            shape = [size] if other.ndim == 1 else [*batch, size, 1] if is_left else [*batch, 1, size]
+            shape = [size] if result.ndim == 1 else [*match.batch, *((size, 1) if use.of_rows else (1, size))]
             result = edit.call("mul", result, reshape(edit, cast(edit, entries, result.dtype), shape))
-        edit.replace(product.output, result)
-        if not edit.graph.writers(product.output):
-            done[product.output] = result
+        result = expand(edit, result, use.op.output.shape)
+        edit.replace(use.op.output, result)
+        if not edit.graph.writers(use.op.output):
+            done[use.op.output] = result
     edit.note("scales in place of a product by a diagonal matrix")
 
 
@@ -146,6 +151,13 @@ def _select(match: OneHot, edit: Editor) -> None:
     edit.before(reading)
     index = private(edit, match.index, since=reading, from_caller=True)
     index = cast(edit, reshape(edit, index, match.matrix.shape[:-1]), "int64")
+    classes, rows = edit.graph.hint(match.classes), edit.graph.hint(index.numel)
+    if (
+        classes < _FEW_CLASSES
+        and rows > _MANY_ROWS
+        and any(use.form in ("rows", "columns") for use in match.uses)
+    ):
+        edit.require_faster()
     factor = None
     if match.outside == "wraps":
         index = edit.call("index", edit.call("arange", match.classes, device=index.device), [index])

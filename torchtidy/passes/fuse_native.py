@@ -9,14 +9,22 @@ from typing import TYPE_CHECKING, Any
 from torchtidy.dataflow.attention import Attention
 from torchtidy.dataflow.formulas import Activation, Formula, Kernel, Norm
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.kernels import LogSoftmax, find_kernels
-from torchtidy.dataflow.regions import kind, operand
-from torchtidy.passes.base import Case, Declined, Pass
-from torchtidy.passes.emitting import cast, private, reshape
+from torchtidy.dataflow.kernels import find_kernels
+from torchtidy.dataflow.regions import TEMPLATES, kind
+from torchtidy.dataflow.softmaxes import LogSoftmax
+from torchtidy.passes.base import Case, Declined, NotFaster, Pass
+from torchtidy.passes.emitting import cast, expand, private, reshape
 from torchtidy.passes.native_attention import emit_attention
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
+
+
+# On a CPU `rms_norm` runs much the same small ops. Up to this size it at least saves calling them from Python.
+_FEW_ELEMENTS = 4096
+_SAVE_THEIR_INPUT = frozenset(
+    {"pow", "square", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "erf"}
+)
 
 
 class FuseNative(Pass[Kernel]):
@@ -28,11 +36,12 @@ class FuseNative(Pass[Kernel]):
     mean of squares are all alike.
 
     - Attention by `matmul`, `bmm` or `einsum`, with any scaling and masks, becomes `scaled_dot_product_attention`.
-      A row whose keys are all filled with a finite number still attends evenly. One filled with `-inf` gives
-      zeros where eager gave NaN.
+      A row whose keys are all hidden gives what it did: an even mix for a finite fill, and NaN for `-inf`.
     - Layer norm, also with an unbiased variance or over the channels, becomes `layer_norm`, and RMS norm `rms_norm`.
     - GELU in its tanh and erf forms becomes `gelu`, and SiLU `silu`.
-    - `log(softmax(x))` becomes `log_softmax`.
+    - `log(softmax(x))` and `x - logsumexp(x)` become `log_softmax`.
+
+    A softmax may itself be written with `exp` and `sum`.
 
     ## Declines
 
@@ -43,7 +52,7 @@ class FuseNative(Pass[Kernel]):
     - On a CPU, attention's mask takes a gradient, or its values and keys differ in width: no fused kernel serves.
     - On other devices, attention in training adds a mask that may hide a whole row, where the fused backward
       differs. On a CPU each call checks its mask, and runs such a batch as written.
-    - Attention, or a layer norm over the channels, measures no faster.
+    - Attention, a layer norm over the channels, or on a CPU an RMS norm, measures no faster.
     """
 
     name = "fuse-native"
@@ -56,7 +65,7 @@ class FuseNative(Pass[Kernel]):
         edit.inexact()
         if match.differs:
             raise Declined(f"the results would not be close: {match.differs}")
-        fuse(match, edit)
+        _fuse(match, edit)
 
     def cases(self) -> list[Case]:
         return [
@@ -73,8 +82,10 @@ class FuseNative(Pass[Kernel]):
         ]
 
 
-def fuse(kernel: Kernel, edit: Editor) -> None:
-    """Put the native op in the kernel's place, whether or not its results are close."""
+def _fuse(kernel: Kernel, edit: Editor) -> None:
+    for op in kernel.borrowers:
+        _lend_a_stand_in(op, edit)
+    edit.before(kernel.ops[-1])
     if isinstance(kernel, Attention):
         result = emit_attention(kernel, edit)
     elif isinstance(kernel, LogSoftmax):
@@ -82,15 +93,23 @@ def fuse(kernel: Kernel, edit: Editor) -> None:
     else:
         assert isinstance(kernel, Formula)
         result = _emit_formula(kernel, edit)
-    for op in kernel.ops:
-        if op.writes or op.random:
+    for op in (*kernel.ops, *kernel.idle):
+        if op.writes or op.random or op in kernel.idle:
             edit.erase(op)
     edit.replace(kernel.result, cast(edit, result, kernel.result.dtype))
 
 
+def _lend_a_stand_in(op: Op, edit: Editor) -> None:
+    """Let an op take its shape and dtype from a tensor that costs nothing."""
+    name, lent = list(op.args.items())[TEMPLATES[op.name]]
+    edit.before(op)
+    stand_in = expand(edit, edit.call("zeros", [], dtype=lent.dtype, device=lent.device), lent.shape)
+    edit.replace(op.output, edit.repeat(op, **{name: stand_in})[0])
+
+
 def _emit_log_softmax(kernel: LogSoftmax, edit: Editor) -> Value:
     softmax = kernel.softmax
-    result = edit.call("log_softmax", operand(softmax), softmax.args["dim"], softmax.output.dtype)
+    result = edit.call("log_softmax", softmax.source, softmax.dim, softmax.last.output.dtype)
     for op in kernel.rearranging:
         (result,) = edit.repeat(op, self=result)
     edit.note("log_softmax")
@@ -125,17 +144,7 @@ def _saves(op: Op, source: Value) -> bool:
         return False
     if kind(op) in ("mul", "div"):
         return len(op.inputs) == 2 and all(value.requires_grad for value in op.inputs)
-    return kind(op) in (
-        "pow",
-        "square",
-        "var",
-        "std",
-        "var_mean",
-        "std_mean",
-        "norm",
-        "linalg_vector_norm",
-        "erf",
-    )
+    return kind(op) in _SAVE_THEIR_INPUT
 
 
 def _emit_norm(norm: Norm, source: Value, edit: Editor) -> Value:
@@ -143,6 +152,10 @@ def _emit_norm(norm: Norm, source: Value, edit: Editor) -> Value:
     source = cast(edit, source, norm.result.dtype)
     edit.note(norm.function)
     if norm.function == "rms_norm":
+        if source.device == "cpu" and edit.graph.hint(source.numel) > _FEW_ELEMENTS:
+            if {"pow", "rsqrt"} <= set(map(kind, norm.ops)):
+                raise NotFaster("on a CPU rms_norm runs these very ops")
+            edit.require_faster()
         return edit.call("rms_norm", source, norm.shape, weight, norm.eps)
     if norm.gain != 1:
         weight = edit.call("new_ones", source, norm.shape) if weight is None else weight

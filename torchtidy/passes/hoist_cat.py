@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torchtidy.dataflow.graph import Graph
-from torchtidy.dataflow.growth import Growth, find_growth
+from torchtidy.dataflow.graph import Graph, Value
+from torchtidy.dataflow.growth import Glance, Growth, find_growth
+from torchtidy.dataflow.regions import operand
 from torchtidy.passes.base import Case, Declined, Pass
 
 if TYPE_CHECKING:
@@ -19,18 +20,21 @@ class HoistCat(Pass[Growth]):
 
     ## Rewrites
 
-    - A chain of `cat`, `vstack` or `hstack` in which each result only goes into the next, at either end,
+    - A chain of `cat`, `vstack`, `hstack` or `stack([*earlier, new])` in which each result only goes into the next, at either end,
       becomes one join of all the pieces. It copies each element once, so it cannot lose.
+    - A look at the newest piece on the way, such as `history[:, -1]`, reads that piece itself.
     - Where a growing list is joined in each iteration and only the last result is read, the other joins go.
+
+    Values keep their bits. So do gradients, unless a piece has three or more uses.
 
     ## Declines
 
-    - Something reads the tensor while it grows, as attention reads a key cache.
+    - Something reads the whole tensor while it grows, as attention reads a key cache.
     - A piece is changed in place after it was joined, as a reused buffer is.
     """
 
     name = "hoist-cat"
-    safety = "exact"
+    safety = "close"
 
     def find(self, graph: Graph) -> Iterable[Growth]:
         return [growth for growth in find_growth(graph) if growth.form != "read" or len(growth.joins) > 2]
@@ -44,8 +48,14 @@ class HoistCat(Pass[Growth]):
                 edit.erase(join)
             return
         pieces = match.pieces()
+        for glance in match.glances:
+            _look_at_the_piece(glance, match.dim, edit)
+        edit.before(match.joins[-1])
         for piece, join in pieces:
             edit.require_unchanged(piece, join)
+            # Its gradients arrive in another order, which shows in a sum of three.
+            if piece.requires_grad and (match.glances or _uses(piece) > 2):
+                edit.inexact()
         (joined,) = edit.repeat(match.joins[-1], tensors=[piece for piece, _ in pieces])
         edit.replace(match.result, joined)
 
@@ -55,6 +65,20 @@ class HoistCat(Pass[Growth]):
             Case("32 pieces of 64×128", partial(_grow, pieces=32), ((64, 128),)),
             Case("128 pieces of 64×256, inference", partial(_grow, pieces=128), ((64, 256),), backward=False),
         ]
+
+
+def _look_at_the_piece(glance: Glance, dim: int, edit: Editor) -> None:
+    edit.before(glance.op)
+    edit.require_unchanged(glance.piece, operand(glance.op).producer)
+    if glance.op.name == "select":
+        part = edit.call("select", glance.piece, dim, glance.start)
+    else:
+        part = edit.call("narrow", glance.piece, dim, glance.start, glance.op.output.shape[dim])
+    edit.replace(glance.op.output, part)
+
+
+def _uses(value: Value) -> int:
+    return value.escapes + sum(user.inputs.count(value) for user in value.users)
 
 
 def _grow(state: Any, *, pieces: int) -> Any:

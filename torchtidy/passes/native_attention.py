@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import inf, prod
+from functools import partial
+from math import prod
 from typing import TYPE_CHECKING
 
-from torchtidy.dataflow.attention import Arranged, Attention, Step
+from torchtidy.dataflow.attention import Attention
+from torchtidy.dataflow.attention_walk import Arranged
 from torchtidy.dataflow.graph import Size, Value
 from torchtidy.passes.base import Declined, NotFaster
 from torchtidy.passes.emitting import cast, expand, permute, private, reshape
@@ -29,42 +31,27 @@ def emit_attention(match: Attention, edit: Editor) -> Value:
         is_tensor = isinstance(factor, Value) and factor.ndim
         query = edit.call(name, query, _four_dims(edit, factor, match.batch) if is_tensor else factor)
     masks = [] if match.is_causal else match.masks
-    fills = {step.number for step in masks}
-    on_cpu, is_trained = query.device == "cpu", match.result.requires_grad
-    if any(step.action == "add" for step in masks) or len(fills) > 1:
-        if not on_cpu and (is_trained or len(masks) > 1):
+    is_trained = match.result.requires_grad
+    if not masks:
+        options = (None, match.dropout, match.is_causal)
+        result = edit.call("scaled_dot_product_attention", query, key, value, *options, scale=match.scale)
+        if is_trained:
+            finish = partial(
+                attending.finished, scale=match.scale, dropout=match.dropout, is_causal=match.is_causal
+            )
+            (result,) = edit.function(finish, result, query, key, value)
+    else:
+        adds = any(step.action == "add" for step in masks) or len({step.number for step in masks}) > 1
+        if adds and query.device != "cpu" and (is_trained or len(masks) > 1):
             raise Declined(
                 "the mask may hide a whole row, where the native op differs, and a check would stall"
             )
-        tensors = [_mask_of(step, match, edit) for step in match.steps if step.mask]
-        plan = attending.Plan(
-            tuple((step.action, step.number) for step in match.steps), match.dropout, on_cpu
+        plan = attending.Plan(tuple((step.action, step.number) for step in match.steps), match.dropout)
+        tensors = [_four_dims(edit, step.mask, match.batch) for step in match.steps if step.mask]
+        attend = (
+            plan.biased_scaled_dot_product_attention if adds else plan.masked_scaled_dot_product_attention
         )
-        (result,) = edit.function(plan.biased_attention, query, key, value, *tensors)
-    else:
-        allowed = _allowed(masks, match, edit)
-        if allowed is not None and fills != {-inf}:
-            # Where a finite number fills a whole row, the row attends evenly, as a query of zeros does.
-            hidden = edit.call("logical_not", edit.call("any", allowed, -1, True))
-            query, allowed = (
-                edit.call("masked_fill", query, hidden, 0),
-                edit.call("logical_or", allowed, hidden),
-            )
-        options = (match.dropout, match.is_causal, match.scale)
-        if on_cpu and match.may_be_causal:
-            (result,) = edit.function(
-                attending.maybe_causal_attention, query, key, value, allowed, match.scale
-            )
-        else:
-            result = edit.call(
-                "scaled_dot_product_attention", query, key, value, allowed, *options[:2], scale=match.scale
-            )
-        if is_trained and not match.dropout:
-            (result,) = edit.function(
-                attending.twice_differentiable, result, query, key, value, allowed, *options[1:]
-            )
-        elif is_trained:
-            result = edit.call("clone", result)  # the native op saves its result, which may yet be changed
+        (result,) = edit.function(attend, query, key, value, *tensors)
     edit.note("scaled_dot_product_attention" + (", causal" if match.is_causal else ""))
     shape = [match.result.shape[match.result_order.index(dim)] for dim in range(match.result.ndim)]
     return permute(edit, reshape(edit, result, shape), match.result_order)
@@ -88,7 +75,7 @@ def _heads(match: Attention, part: Arranged, edit: Editor) -> Value:
     """The operand as (batch, heads, rows, features) with dense rows, which is what fused kernels take."""
     value = part.value
     if match.result.requires_grad:
-        value = private(edit, value, since=match.ops[-1])
+        value = private(edit, value, since=match.ops[-1], from_caller=True)
     value = permute(edit, cast(edit, value, match.result.dtype), part.order)
     value = expand(edit, value, (*match.product_batch, *value.shape[-2:]))
     value = reshape(edit, value, (*_two_dims(match.batch), *value.shape[-2:]))
@@ -106,20 +93,3 @@ def _four_dims(edit: Editor, value: Value, batch: Sequence[Size]) -> Value:
         shape[:-3] = batch[:-1]
         value = expand(edit, value, shape)
     return reshape(edit, value, (*_two_dims(shape[:-2]), *shape[-2:]))
-
-
-def _mask_of(step: Step, match: Attention, edit: Editor) -> Value:
-    assert step.mask is not None
-    return _four_dims(edit, step.mask, match.batch)
-
-
-def _allowed(masks: list[Step], match: Attention, edit: Editor) -> Value | None:
-    allowed = None
-    for step in masks:
-        mask = _mask_of(step, match, edit)
-        if step.action == "hide":
-            mask = edit.call("logical_not", mask)
-        elif match.result.requires_grad and step.mask is not None:
-            mask = mask if not edit.graph.writers(step.mask, match.ops[-1]) else edit.call("clone", mask)
-        allowed = mask if allowed is None else edit.call("logical_and", allowed, mask)
-    return allowed

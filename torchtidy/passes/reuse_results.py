@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.constants import Constant, find_constants
 from torchtidy.dataflow.graph import Graph
-from torchtidy.dataflow.repeats import Repeats, find_repeats, outputs_reached
+from torchtidy.dataflow.repeats import OutputsReached, Repeats, find_repeats
 from torchtidy.passes.base import Case, Declined, Pass
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ class ReuseResults(Pass[Repeats | Constant]):
 
     ## Declines
 
-    - The repeats lead to different outputs, on which the caller may call `backward` one at a time.
+    - The repeats lead to different outputs, on which the caller may call `backward` one at a time, or one of
+      them is itself an output that takes a gradient.
     - The constant would hold more than 256 MiB for good.
     """
 
@@ -61,9 +62,13 @@ def _reuse(match: Repeats, edit: Editor) -> None:
         for again, first in zip(op.outputs, match.originals[op].outputs, strict=True):
             if again.requires_grad:
                 edit.inexact()
-                reached = edit.graph.shared(outputs_reached)
+                reached = edit.graph.shared(OutputsReached(frozenset(edit.returned)))
                 if reached.get(again, 0) & ~reached.get(first, 0):
                     raise Declined("the repeats lead to different outputs, and each may get its own backward")
+                if not edit.returned.isdisjoint(edit.graph.aliases(first)):
+                    raise Declined(
+                        "the first result is returned, and the caller may ask for its own gradient"
+                    )
             edit.replace(again, first)
     for op in match.originals:
         if op.writes:
@@ -72,8 +77,9 @@ def _reuse(match: Repeats, edit: Editor) -> None:
 
 
 def _build_once(match: Constant, edit: Editor) -> None:
-    largest = (max(alias.nbytes for alias in edit.graph.aliases(value)) for value in match.results)
-    if (size := sum(largest)) > _MAX_KEPT_BYTES:
+    kept = {value.storage for value in match.results}
+    allocated = {value.storage: value.nbytes for op in reversed(match.ops) for value in op.outputs}
+    if (size := sum(allocated[storage] for storage in kept)) > _MAX_KEPT_BYTES:
         raise Declined(f"keeping the constant would take {size / 2**20:.0f} MiB")
     for old, new in zip(match.results, edit.constant(match.ops, match.results), strict=True):
         edit.replace(old, new)

@@ -7,11 +7,12 @@ from torch.nn import functional
 
 from torchtidy.analysis.pattern import Match
 from torchtidy.analysis.run import Run
-from torchtidy.dataflow.attention import Arranged, Attention
+from torchtidy.dataflow.attention import Attention
+from torchtidy.dataflow.attention_walk import Arranged
 from torchtidy.dataflow.formulas import Activation, Kernel, Norm
 from torchtidy.dataflow.graph import Value
-from torchtidy.dataflow.kernels import LogSoftmax
-from torchtidy.dataflow.regions import operand, outside_inputs
+from torchtidy.dataflow.regions import outside_inputs
+from torchtidy.dataflow.softmaxes import LogSoftmax
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import exercise_of, module_of
 from torchtidy.estimate.trial import Trial
@@ -22,8 +23,11 @@ _Tensors = dict[Value | None, Any]
 def build(run: Run, match: Match) -> Trial:
     kernel: Kernel = match.details
     recipe = Recipe.of(match.ops, run.dataflow(), match.assumed)
+    # Only the result takes a gradient, not what is made on the side.
+    last = sum(len(op.outputs) for op in match.ops if op.index >= kernel.ops[-1].index)
+    recipe.outputs = [output for output in recipe.outputs if output.at == -last]
     exercise = exercise_of(recipe)
-    values = [value for value in outside_inputs(kernel.ops) if not value.is_number]
+    values = [value for value in outside_inputs(match.ops) if not value.is_number]
 
     class Native(torch.nn.Module):
         def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor]:
@@ -42,7 +46,7 @@ def _native(kernel: Kernel, tensors: _Tensors) -> torch.Tensor:
     if isinstance(kernel, Attention):
         return _attention(kernel, tensors)
     if isinstance(kernel, LogSoftmax):
-        result = tensors[operand(kernel.softmax)].log_softmax(kernel.softmax.args["dim"])
+        result = tensors[kernel.softmax.source].log_softmax(kernel.softmax.dim)
         return result.flatten()[: kernel.result.numel].view(kernel.result.shape)
     if isinstance(kernel, Norm):
         x = tensors[kernel.source] if kernel.is_trailing else tensors[kernel.source].movedim(1, -1)

@@ -14,12 +14,13 @@ def build(run: Run, match: Match) -> Trial:
     growth: Growth = match.details
     pieces = [make_tensor(piece) for piece, _ in growth.pieces() if piece.numel]
     result = growth.result
+    pieces = [piece if piece.ndim == result.ndim else piece.unsqueeze(growth.dim) for piece in pieces]
 
     def after() -> torch.Tensor:
         buffer = torch.empty(result.shape, dtype=getattr(torch, result.dtype), device=result.device)
         filled = 0
         for piece in pieces:
-            length = piece.size(growth.dim) if piece.ndim == result.ndim else 1
+            length = piece.size(growth.dim)
             buffer.narrow(growth.dim, filled, length).copy_(piece)
             filled += length
             buffer.narrow(growth.dim, 0, filled)

@@ -1,0 +1,209 @@
+"""Whether a line's Python numbers may change from step to step, as a counter or a schedule does.
+
+A recording holds one step, and the profiler does not keep these numbers, so only the source can tell.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from torchtidy.source import Frame, Site, is_framework, source_lines
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Loop = ast.For | ast.comprehension
+
+_PURE_MODULES = frozenset({"math", "np", "numpy", "torch", "F"})
+_PURE_FUNCTIONS = frozenset({"abs", "float", "int", "max", "min", "pow", "range", "round", "sqrt", "log"})
+# A change in any of these shows in the shapes, which are compared between steps.
+_TRAITS = frozenset({"shape", "size", "ndim", "dim", "numel", "len", "dtype", "device"})
+_TENSOR_METHODS = frozenset(
+    {
+        *("float", "double", "half", "long", "int", "bool", "to", "type", "type_as", "cuda", "contiguous"),
+        *("unsqueeze", "squeeze", "view", "reshape", "flatten", "expand", "repeat", "t", "transpose"),
+        *("sin", "cos", "exp", "log", "sqrt", "abs", "pow", "add", "sub", "mul", "div", "sum", "cumsum"),
+        *("tril", "triu", "clamp", "masked_fill"),
+    }
+)
+
+
+def numbers_may_change(site: Site) -> bool:
+    """Whether the arithmetic at this site reads anything that the source shows to change."""
+    reader = _Reader([frame for frame in site.frames if not is_framework(frame.file)])
+    for node in reader.nodes_at(0):
+        if isinstance(node, ast.BinOp):
+            sides = [node.left, node.right]
+        elif isinstance(node, ast.AugAssign):
+            sides = [node.value]
+        elif isinstance(node, ast.Call) and _called(node).rstrip("_") in ("add", "sub", "mul", "div"):
+            sides = node.args[-1:]
+        else:
+            continue
+        # Beside a literal, the other side is the tensor, or is judged as a part of a larger expression.
+        if not any(isinstance(side, ast.Constant) for side in sides) and reader.changes(sides, 0):
+            return True
+    return False
+
+
+def assigns_fixed_number(site: Site) -> bool:
+    """Whether the site is like `mask[i] = True` or `table[i] = math.sin(i)`, and not `batch[i] = token`."""
+    reader = _Reader([frame for frame in site.frames if not is_framework(frame.file)])
+    values = [node.value for node in reader.nodes_at(0) if isinstance(node, ast.Assign)]
+    parts = [part.operand if isinstance(part, ast.UnaryOp) else part for part in values]
+    is_computed = all(isinstance(part, (ast.Constant, ast.Call, ast.BinOp)) for part in parts)
+    return bool(values) and is_computed and not reader.changes(values, 0)
+
+
+class _Source:
+    def __init__(self, text: str) -> None:
+        try:
+            tree = ast.parse(text)
+        except (SyntaxError, ValueError, RecursionError):
+            tree = ast.Module([], [])
+        self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+        self.stores: dict[str, list[ast.AST]] = {}
+        self.on_line: dict[int, list[ast.AST]] = {}
+        for node in self.parents:
+            if isinstance(node, ast.arg) or isinstance(getattr(node, "ctx", None), ast.Store):
+                self.stores.setdefault(_key(node), []).append(node)
+            if isinstance(node, (ast.BinOp, ast.Call, ast.Assign, ast.AugAssign)):
+                for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
+                    self.on_line.setdefault(line, []).append(node)
+        self.shared = {
+            name
+            for node in self.parents
+            if isinstance(node, (ast.Global, ast.Nonlocal))
+            for name in node.names
+        }
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def functions(self, node: ast.AST) -> list[_Function | None]:
+        """The scopes that the node lies in, innermost first. The last, None, is the module."""
+        return [*(each for each in self.around(node) if isinstance(each, _Function)), None]
+
+
+_parsed = lru_cache(maxsize=16)(_Source)
+
+
+class _Reader:
+    """Follows names back to their assignments, and parameters to the calls further up the stack."""
+
+    def __init__(self, frames: Sequence[Frame]) -> None:
+        self._frames = frames
+        self._seen: set[tuple[ast.AST, int]] = set()
+
+    def nodes_at(self, depth: int) -> list[ast.AST]:
+        return (
+            self._source(depth).on_line.get(self._frames[depth].line, []) if depth < len(self._frames) else []
+        )
+
+    def changes(self, nodes: Sequence[ast.AST], depth: int) -> bool:
+        fresh = [node for node in nodes if (node, depth) not in self._seen]
+        self._seen.update((node, depth) for node in fresh)
+        return any(self._changes(node, depth) for node in fresh)
+
+    def _source(self, depth: int) -> _Source:
+        return _source_of(self._frames[depth].file)
+
+    def _changes(self, node: ast.AST, depth: int) -> bool:
+        if isinstance(node, ast.Call):
+            name, owner = _called(node), getattr(node.func, "value", None)
+            if name in _TRAITS or name.endswith("_like") or name.startswith("new_"):
+                return False
+            is_method = owner is not None and not (isinstance(owner, ast.Name) and owner.id in _PURE_MODULES)
+            if name not in (_TENSOR_METHODS if is_method else _PURE_FUNCTIONS if owner is None else {name}):
+                return True
+            return self.changes([*([owner] if owner and is_method else []), *node.args], depth)
+        if isinstance(node, ast.Attribute):
+            return node.attr not in _TRAITS and self._is_reassigned(node)
+        if isinstance(node, ast.Subscript) and self._is_reassigned(node):
+            return True
+        if isinstance(node, ast.Name):
+            return self._name_changes(node, depth)
+        return self.changes(list(ast.iter_child_nodes(node)), depth)
+
+    def _is_reassigned(self, node: ast.Attribute | ast.Subscript) -> bool:
+        for source in map(_source_of, {frame.file for frame in self._frames}):
+            for store in source.stores.get(_key(node), ()):
+                function = source.functions(store)[0]
+                if isinstance(source.parents[store], ast.AugAssign) or _is_in_step_loop(source, store):
+                    return True
+                if (
+                    function is not None
+                    and getattr(function, "name", "") != "__init__"
+                    and isinstance(node, ast.Attribute)
+                ):
+                    return True
+        return False
+
+    def _name_changes(self, name: ast.Name, depth: int) -> bool:
+        source = self._source(depth)
+        for level, function in enumerate(source.functions(name)):
+            stores = [
+                each for each in source.stores.get(name.id, ()) if source.functions(each)[0] is function
+            ]
+            if stores and name.id in source.shared:
+                return True
+            if stores:
+                return any(self._store_changes(store, depth, is_local=level == 0) for store in stores)
+        return False
+
+    def _store_changes(self, store: ast.AST, depth: int, *, is_local: bool) -> bool:
+        source = self._source(depth)
+        if isinstance(store, ast.arg):
+            return is_local and self.changes(self._passed_as(store, depth), depth + 1)
+        statement = next(each for each in source.around(store) if not isinstance(each, (ast.Tuple, ast.List)))
+        if isinstance(statement, _Loop):
+            is_range = isinstance(statement.iter, ast.Call) and _called(statement.iter) == "range"
+            return not is_range or _is_in_step_loop(source, store)
+        if not (is_local or _is_in_step_loop(source, store)):
+            return False  # set once, before the steps
+        if isinstance(statement, ast.AugAssign) and _is_in_step_loop(source, store):
+            return True
+        value = getattr(statement, "value", None)
+        return value is not None and self.changes([value], depth)
+
+    def _passed_as(self, parameter: ast.arg, depth: int) -> list[ast.AST]:
+        names = [
+            each.arg
+            for each in getattr(self._source(depth).parents[parameter], "args", ())
+            if each.arg != "self"
+        ]
+        position = names.index(parameter.arg) if parameter.arg in names else None
+        given: list[ast.AST] = []
+        for call in self.nodes_at(depth + 1):
+            if isinstance(call, ast.Call):
+                given += [keyword.value for keyword in call.keywords if keyword.arg == parameter.arg]
+                given += [] if position is None else call.args[position : position + 1]
+        return given
+
+
+def _source_of(file: str) -> _Source:
+    return _parsed("".join(source_lines(file)))
+
+
+def _key(node: ast.AST) -> str:
+    """What a place is known by. An attribute goes by its name alone, since its owner has many."""
+    if isinstance(node, ast.Attribute):
+        return f".{node.attr}"
+    return node.arg if isinstance(node, ast.arg) else ast.unparse(node)
+
+
+def _called(call: ast.Call) -> str:
+    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
+
+
+def _is_in_step_loop(source: _Source, node: ast.AST) -> bool:
+    loop = next(
+        (each for each in source.around(node) if isinstance(each, (ast.For, ast.While, _Function))), None
+    )
+    calls = (
+        (each for each in ast.walk(loop) if isinstance(each, ast.Call))
+        if isinstance(loop, (ast.For, ast.While))
+        else ()
+    )
+    return any(_called(call) in ("step", "backward") for call in calls)
