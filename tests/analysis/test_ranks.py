@@ -113,15 +113,30 @@ def test_the_stretches_of_a_repeating_schedule_are_one_rank(tmp_path, analyze):
     assert "4 of 4 collectives" in of("straggler", report["findings"])[0]["message"]
 
 
-def test_of_two_runs_in_one_folder_the_later_is_used(tmp_path, analyze):
+@pytest.mark.parametrize("lost", [None, "new3.json", "old3.json"])
+def test_of_two_runs_in_one_folder_only_the_later_is_used(tmp_path, analyze, lost):
     for name, late, base_ns in (("old", 0, 10**18), ("new", 1, 2 * 10**18)):
-        builders = play(slow_loader({late}), ranks=2)
+        builders = play(slow_loader({late}))
         for builder in builders:
             builder.header["baseTimeNanoseconds"] = base_ns
         save(builders, tmp_path, name + "{}.json")
+    if lost:
+        (tmp_path / lost).unlink()
     report = analyze(tmp_path)
+    assert numbers(report) == ([0, 1, 2] if lost == "new3.json" else [0, 1, 2, 3])
     assert of("straggler", report["findings"])[0]["ranks"] == [1]
     assert warned(report, "left out: old0.json, old1.json")
+
+
+def test_ranks_in_folders_of_their_own(tmp_path, analyze):
+    for rank, builder in enumerate(play(slow_loader({1}))):
+        del builder.header["distributedInfo"]
+        save([builder], tmp_path / f"rank{rank}", "trace.json")
+    cut = tmp_path / "rank2" / "trace.json"
+    cut.write_text(cut.read_text()[:-9])
+    report = analyze(tmp_path)
+    assert of("straggler", report["findings"])[0]["ranks"] == [1]
+    assert warned(report, os.path.join("rank2", "trace.json"), "cut off")
 
 
 def test_a_compressed_copy_is_not_another_run(job, analyze):

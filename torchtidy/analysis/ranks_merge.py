@@ -42,7 +42,7 @@ class _Merge:
         self._warned: defaultdict[str, list[str]] = defaultdict(list)
         self._skipped: dict[Skipped, None] = {}
         self._manuals: dict[str, str] = {}
-        self._largest_total_s = 0.0
+        self._totals_s: dict[int, float] = {}  # what each rank could save on its own
         self._job = Job([], [])
         for rank, files in ranks.items():
             self._add_rank(rank, files)
@@ -72,7 +72,8 @@ class _Merge:
         major = [finding for finding in ranked if finding.saving_s >= least_s]
 
         # What makes a rank late is often a finding of its own, so the two kinds are not added up.
-        within_s = min(sum(f.saving_s for f in within if f.saving_s >= least_s), self._largest_total_s)
+        most_s = median(self._totals_s[row.rank] for row in by_pace)
+        within_s = min(sum(f.saving_s for f in within if f.saving_s >= least_s), most_s)
         total_s = max([min(within_s, LARGEST_SHARE * step_s), *(finding.saving_s for finding in major)])
         breakdown = shown.breakdown
         if breakdown is not None and len(job.rows) > 1:
@@ -107,7 +108,7 @@ class _Merge:
                 (each, None) for each in summary.skipped if self._settings.wants(each.pattern)
             )
             self._manuals.update(summary.manuals)
-            self._largest_total_s = max(self._largest_total_s, summary.total_saving_s)
+            self._totals_s[rank] = summary.total_saving_s
         self._job.recordings.append(Recording([row.detail for row in rows if row.detail is not None]))
         self._job.rows.append(
             replace(

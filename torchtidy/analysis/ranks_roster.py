@@ -11,6 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+import numpy as np
+
 from torchtidy.analysis.summary import Summary
 
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?:rank|worker)[-_ =]?(\d{1,6})(?!\d)", re.IGNORECASE)
@@ -63,17 +65,15 @@ def assign_ranks(files: Sequence[RankFile], warnings: list[str]) -> dict[int, li
     free = (rank for rank in count() if rank not in claims)
     claims.update(zip(free, processes, strict=False))
 
-    ranks = {rank: _latest_run(claims[rank]) for rank in sorted(claims)}
-    superseded = [
+    ranks = _latest_job({rank: _runs(claims[rank]) for rank in sorted(claims)})
+    others = [
         file.path
-        for rank, kept in ranks.items()
+        for rank in sorted(claims)
         for file in claims[rank]
-        if not any(file.start_ns == other.start_ns and _is_twin(file, other) for other in kept)
+        if not any(file.start_ns == used.start_ns and _is_twin(file, used) for used in ranks.get(rank, ()))
     ]
-    if superseded:
-        warnings.append(
-            f"Another file has the same rank and is no older, so this was left out: {listed(superseded)}."
-        )
+    if others:
+        warnings.append(f"The files are of more than one run, so these were left out: {listed(others)}.")
     world_size = files[0].world_size or 0
     if len(ranks) < world_size and len(files) > 1:
         missing = (str(rank) for rank in range(min(world_size, 1 << 20)) if rank not in ranks)
@@ -84,9 +84,15 @@ def assign_ranks(files: Sequence[RankFile], warnings: list[str]) -> dict[int, li
 
 
 def listed(names: Iterable[str]) -> str:
-    every = [os.path.basename(name) for name in names]
+    every = [_short(name) for name in names]
     more = f" and {len(every) - _MOST_LISTED} more" if len(every) > _MOST_LISTED else ""
     return ", ".join(every[:_MOST_LISTED]) + more
+
+
+def _short(path: str) -> str:
+    """A file's name, with its folder if only that tells the ranks apart."""
+    folder, name = os.path.split(path)
+    return name if re.search(r"\d", name) else os.path.join(os.path.basename(folder), name)
 
 
 def _stated_rank(file: RankFile) -> int | None:
@@ -141,10 +147,31 @@ def _is_twin(file: RankFile, other: RankFile) -> bool:
     return file.is_report != other.is_report or len(stems) == 1
 
 
-def _latest_run(files: Sequence[RankFile]) -> list[RankFile]:
-    newest, *older = sorted(files, key=lambda file: (file.start_ns, file.is_report), reverse=True)
-    kept = [newest]
-    for file in older:
-        if file.continues(kept):
-            kept.append(file)
-    return kept[::-1]
+def _runs(files: Sequence[RankFile]) -> list[list[RankFile]]:
+    """One rank's files, grouped into runs of the program, without copies. Both levels are earliest first."""
+    runs: list[list[RankFile]] = []
+    distinct = {file.start_ns: file for file in sorted(files, key=lambda f: (f.start_ns, f.is_report))}
+    for file in distinct.values():
+        if runs and file.continues(runs[-1]):
+            runs[-1].append(file)
+        else:
+            runs.append([file])
+    return runs
+
+
+def _latest_job(runs: dict[int, list[list[RankFile]]]) -> dict[int, list[RankFile]]:
+    """Where ranks have unequally many runs, their latest ones may be of different jobs, so time decides."""
+    if len({len(own) for own in runs.values()}) == 1:
+        return {rank: own[-1] for rank, own in runs.items()}
+    pending = [sorted((run[0].start_ns, rank, run) for rank, own in runs.items() for run in own)]
+    jobs = []  # the latest first
+    while pending:
+        group = pending.pop()
+        job = {rank: run for _, rank, run in group}
+        if len(job) == len(group):
+            jobs.append(job)
+        else:
+            cut = int(np.diff([start_ns for start_ns, _, _ in group]).argmax()) + 1
+            pending += [group[:cut], group[cut:]]
+    most = max(map(len, jobs))
+    return dict(sorted(next(job for job in jobs if 2 * len(job) > most).items()))

@@ -113,18 +113,24 @@ def _host_columns(host: Columns, table: Table) -> tuple[HostColumns, list[Step]]
         start=spans.start,
         end=spans.end,
         kind=kind,
-        thread=host["thread"],
+        thread=_shrunk(host["thread"]),
         parent=parent,
         stop=stop,
-        step=_step_at(steps, spans.start),
-        sequence=host["sequence"],
-        forward=forward,
+        step=_shrunk(_step_at(steps, spans.start)),
+        sequence=_shrunk(host["sequence"]),
+        forward=_shrunk(forward),
         is_backward_node=is_node,
-        record_id=host["record_id"],
-        arguments=host["arguments"],
+        record_id=_shrunk(host["record_id"]),
+        arguments=_shrunk(host["arguments"]),
         argument_table=ArgumentTable(list(table.arguments), HOST_KEYS),
     )
     return columns, steps
+
+
+def _shrunk(column: Column) -> Column:
+    """One value throughout takes no room, so that a trace of bare events still fits in less than its size."""
+    is_constant = len(column) and column.min() == column.max()
+    return np.broadcast_to(column[0], len(column)) if is_constant else column
 
 
 def _steps(host: Spans) -> list[Step]:
