@@ -83,7 +83,7 @@ def _nan_checks(run: Run) -> Mask:
 
 
 def _where_it_is_turned_on(seen_at: Site) -> Site:
-    switch = nearest_before(calls_in_user_files([seen_at], _turns_it_on), seen_at)
+    switch = nearest_before(calls_in_user_files(seen_at, _turns_it_on), seen_at)
     return seen_at if switch is None else Site((switch,))
 
 

@@ -106,16 +106,10 @@ def _in_trace(run: Run) -> Iterator[Match]:
     if not norms.any():
         return
     layers = np.flatnonzero(host.outermost(host.named(*(f"aten::{name}" for name in _CONVOLUTIONS))))
-    biased = {
-        key: any(host.argument_table[key].get("Input Dims", ())[2:3])
-        for key in set(host.arguments[layers].tolist())
-    }
     groups = defaultdict(list)
-    for layer in (
-        run.trace.events(layers[[biased[key] for key in host.arguments[layers].tolist()]])
-        if len(layers)
-        else ()
-    ):
+    for layer in run.trace.events(layers):
+        if not any(layer.shapes[2:3]):
+            continue
         norm = _next_sibling(layer)
         if norm is not None and norm.name == "aten::add_" and not any(norm.shapes):
             norm = _next_sibling(norm)  # that was the norm counting its batches
@@ -141,10 +135,19 @@ def _next_sibling(event: Event) -> Event | None:
 def _seems_to_cancel(layer: Event, norm: Event) -> bool:
     if not norm.shapes or norm.shapes[0][1:2] != layer.shapes[2]:
         return False
+    if any(_joins_gradients(node, norm.shapes[0]) for node in norm.backward):
+        return False
     if len(norm.concrete) > 5:
         return norm.concrete[5] == "True"
     # Early traces have no values, but only a norm in training counts its batches.
     return norm.row != layer.trace.host.stop[layer.row]
+
+
+def _joins_gradients(node: Event, shape: list[int]) -> bool:
+    """After a node, the engine adds its result to what other readers of the same tensor have sent."""
+    return any(
+        child.name in ("aten::add", "aten::add_") and child.shapes[:1] == [shape] for child in node.children
+    )
 
 
 def _with_saving(run: Run, match: Match, layers: list[Event], norms: list[Event]) -> Match:

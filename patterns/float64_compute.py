@@ -8,8 +8,9 @@ from torchtidy.analysis.run import Run
 from torchtidy.analysis.source_search import calls_in_user_files
 from torchtidy.analysis.work import Work
 from torchtidy.dataflow.components import components
-from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.dataflow.graph import Op, Value
 from torchtidy.estimate.unreplayed import shortening_s
+from torchtidy.source import source_lines
 
 _PRODUCTS = re.compile(
     r"^(?:linear|bilinear|matmul|\w*mm|einsum|conv\w+|scaled_dot\w+|lstm\w*|gru\w*|cdist)$"
@@ -17,6 +18,17 @@ _PRODUCTS = re.compile(
 _NEEDS_PRECISION = re.compile(
     r"^(?:linalg_(?!(?:vector_|matrix_)?norm|matmul)\w+|cholesky\w*|inverse|pinverse|\w*det|svd|qr|\w+_solve)$"
 )
+_CONVERSIONS = frozenset(
+    {
+        "from_numpy",
+        "tensor",
+        "as_tensor",
+        "asarray",
+        "DoubleTensor",
+        "DataLoader",
+    }
+)
+_NARROWS = re.compile(r"\.(?:float|long|int|bool|half)\(\)|float32|int64")
 _LARGE = 2**15  # elements: from here on an elementwise op is bound by memory, and no longer by its overhead
 _FEWEST_LARGE_OPS = 3
 _SHARE_SAVED = 0.5  # half the bytes, and twice the numbers in each vector instruction
@@ -46,7 +58,8 @@ class Float64Compute(Pattern):
     ```
 
     Float64 counts as deliberate, and is not reported, where it is the default dtype, where the step casts up
-    to it, and where it feeds a solver or a matrix decomposition.
+    to it, where the data is created with `dtype=torch.float64`, and where it feeds a solver or a matrix
+    decomposition.
     """
 
     slug = "float64-compute"
@@ -65,7 +78,9 @@ class Float64Compute(Pattern):
             if not any(_NEEDS_PRECISION.match(op.name) for op in ops):
                 heavy = _heavy_by_accident(ops)
                 if any(_PRODUCTS.match(op.name) for op in heavy) or len(heavy) >= _FEWEST_LARGE_OPS:
-                    yield _match(run, graph, [op for op in ops if op.phase == "forward"], heavy)
+                    source = min(heavy.values(), key=_precedence)
+                    if not _is_asked_for(source):
+                        yield _match(run, [op for op in ops if op.phase == "forward"], source)
 
 
 def _wide_values(op: Op) -> list[Value]:
@@ -83,7 +98,7 @@ def _heavy_by_accident(ops: list[Op]) -> dict[Op, Op]:
             entries.append(op)
         if not entries:
             continue
-        source = min(entries, key=lambda each: (each.name != "lift_fresh", each.index))
+        source = min(entries, key=_precedence)
         results = [value for value in op.outputs if value.dtype == "float64"]
         entry.update(dict.fromkeys(results, source))
         is_view = all(any(result.storage == value.storage for value in inputs) for result in results)
@@ -94,8 +109,20 @@ def _heavy_by_accident(ops: list[Op]) -> dict[Op, Op]:
     return heavy
 
 
-def _match(run: Run, graph: Graph, ops: list[Op], heavy: dict[Op, Op]) -> Match:
-    source = min(heavy.values(), key=lambda op: (op.name != "lift_fresh", op.index))
+def _precedence(entry: Op) -> tuple[bool, int]:
+    """An array that is converted within the step is a surer source than a tensor that was already there."""
+    return entry.name != "lift_fresh", entry.index
+
+
+def _is_asked_for(source: Op) -> bool:
+    """Whether the code around makes its data in float64 by name, and takes none in from outside."""
+    if source.name == "lift_fresh":
+        return False
+    takes_in = calls_in_user_files(source.site, lambda name, _: name in _CONVERSIONS, nearby=True)
+    return not takes_in and bool(calls_in_user_files(source.site, _creates_float64, nearby=True))
+
+
+def _match(run: Run, ops: list[Op], source: Op) -> Match:
     weights = {value.object_id for op in ops for value in _wide_values(op) if value.is_parameter}
     fix = ["data = data.float()  # where it is loaded, or astype(np.float32) before that"]
     if weights:
@@ -117,12 +144,21 @@ def _match(run: Run, graph: Graph, ops: list[Op], heavy: dict[Op, Op]) -> Match:
 def _origin(source: Op) -> str:
     if source.name == "lift_fresh":
         return "comes in with the array that is converted here"
-    lines = calls_in_user_files([source.site], _may_make_float64)[:3]
-    hint = ", ".join(dict.fromkeys(f"{os.path.basename(frame.file)}:{frame.line}" for frame in lines))
+    calls = dict.fromkeys(calls_in_user_files(source.site, _may_make_float64, nearby=True))
+    lines = [at for at in calls if not _NARROWS.search(source_lines(at.file)[at.line - 1])]
+    hint = ", ".join(f"{os.path.basename(at.file)}:{at.line}" for at in lines[:3])
     return "comes in here with tensors that were made before the step" + (f" (see {hint})" if hint else "")
 
 
-def _may_make_float64(name: str, call: ast.Call) -> bool:
+def _names_float64(call: ast.Call) -> bool:
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-    names_it = any(getattr(argument, "attr", None) in ("float64", "double") for argument in arguments)
-    return names_it or name in ("double", "DoubleTensor")
+    return any(getattr(argument, "attr", None) in ("float64", "double") for argument in arguments)
+
+
+def _creates_float64(name: str, call: ast.Call) -> bool:
+    is_torchs = getattr(getattr(call.func, "value", None), "id", None) == "torch"
+    return is_torchs and _names_float64(call)
+
+
+def _may_make_float64(name: str, call: ast.Call) -> bool:
+    return _names_float64(call) or name in ("double", "DoubleTensor", "from_numpy", "as_tensor", "tensor")

@@ -1,14 +1,19 @@
+import os
 import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from torchtidy.analysis.facts import GraphBreak
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
-from torchtidy.analysis.work import Work
-from torchtidy.estimate.unreplayed import shortening_s
+from torchtidy.estimate.timeline import critical_s
+from torchtidy.source import Frame
+from torchtidy.trace.columns import Mask
 
+_REGION = re.compile(r"^Torch-Compiled Region(?:: (\d+))?")
+_ENTERING = ("TorchDynamo Cache Lookup", "Pregraph bytecode")
 _FEWEST_BREAKS = 3  # per step
 _MOST_LISTED = 4
 _REMEDIES = (
@@ -62,46 +67,67 @@ class GraphBreaks(Pattern):
 
     def check(self, run: Run) -> Iterator[Match]:
         host = run.trace.host
-        regions = host.matching(r"^Torch-Compiled Region")
-        # Code resumes after a break from within the region before it. Blocks compiled one by one do not nest.
-        resumed = regions & ~host.outermost(regions)
-        cuts = int(resumed.sum()) / run.step_count
-        if cuts < _FEWEST_BREAKS:
+        regions = host.matching(_REGION)
+        if regions.sum() < _FEWEST_BREAKS * run.step_count:
             return
         breaks = _breaks_in_this_run(run)
-        per_step = int(regions.sum()) / run.step_count
-        match = Match(
-            message=f"Graph breaks cut the compiled code into {per_step:.0f} regions.",
-            fix=_fix(breaks),
-            events=run.trace.events(host.outermost(regions) & host.containing(resumed)),
-            site=breaks[0].site if breaks else None,
-            count=cuts,
-            evidence="proven" if breaks else "likely",
-            basis="checking guards and entering the extra regions; fusion across the breaks comes on top",
+        # Code resumes after a break from within the region before it. Blocks compiled one by one do not nest.
+        outermost = host.outermost(regions)
+        extra = (regions & ~outermost) | _called_by_abandoned_code(run, breaks)
+        cuts = int(extra.sum()) / run.step_count
+        if cuts < _FEWEST_BREAKS:
+            return
+        cut_up = outermost & host.containing(extra)
+        pieces = regions & host.within(cut_up)
+        working = (host.parent >= 0) & pieces[host.parent] & ~host.named(*_ENTERING)
+        entering_ns = (
+            (host.duration[pieces].sum() - host.duration[working].sum()) * extra.sum() / pieces.sum()
         )
-        entries = (host.parent >= 0) & regions[host.parent]
-        inner = entries & ~host.named("TorchDynamo Cache Lookup", "Pregraph bytecode")
-        between_ns = host.duration[regions].sum() - host.duration[inner].sum()
-        share = (
-            between_ns / max(sum(event.duration for event in match.events), 1) * resumed.sum() / regions.sum()
-        )
-        rows = np.array([event.row for event in match.events])
-        match.modelled_s = shortening_s(Work(run, rows), float(share))
-        yield match
+        share = float(entering_ns / max(host.duration[cut_up].sum(), 1))
+        saving_s = critical_s(run, run.trace.events(cut_up), host=share, device=0.0)
+        if not is_negligible(run, saving_s):
+            yield Match(
+                message=f"Graph breaks cut compiled code into {pieces.sum() / run.step_count:.0f} regions.",
+                fix=_fix(breaks),
+                events=run.trace.events(cut_up),
+                site=breaks[0].site if breaks else None,
+                count=cuts,
+                evidence="proven" if breaks else "likely",
+                modelled_s=saving_s,
+                basis="checking guards and entering the extra regions; fusion across the breaks comes on top",
+            )
 
 
 def _breaks_in_this_run(run: Run) -> list[GraphBreak]:
-    """Dynamo remembers every break of the process. Keep those in functions that the recorded step was in."""
+    """Dynamo remembers every break of the process. Keep those in functions that the step was in."""
     if run.facts is None or run.graph is None:
         return []
-    stacks = {op.site.frames for op in run.graph.ops}
-    ran = {(frame.file, _original_name(frame.function)) for frames in stacks for frame in frames}
-    by_line = {}
+    numbers = {int(found[1]) for name in run.trace.host.names if (found := _REGION.match(name)) and found[1]}
+    compiled = [function for number, function in run.facts.compiled_functions.items() if number in numbers]
+    followed = {_function(frame) for frames in {op.site.frames for op in run.graph.ops} for frame in frames}
+    ran = followed | set(map(_function, compiled))
+    by_line: dict[object, GraphBreak] = {}
     for cause in run.facts.graph_breaks:
         statement = cause.site.statement
-        if statement and any((at.file, _original_name(at.function)) in ran for at in cause.site.frames):
-            by_line.setdefault(statement[:2], cause)
-    return list(by_line.values())
+        if statement is None or _function(cause.site.frames[-1]) not in (followed if cause.abandons else ran):
+            continue
+        if cause.abandons or statement[:2] not in by_line:
+            by_line[statement[:2]] = cause
+    return sorted(by_line.values(), key=lambda cause: not cause.site.exact)
+
+
+def _called_by_abandoned_code(run: Run, breaks: list[GraphBreak]) -> Mask:
+    """At a break in a loop, Dynamo gives the function up, and compiles each thing that it calls."""
+    abandoned = {_function(cause.site.frames[-1]) for cause in breaks if cause.abandons}
+    called = np.zeros(len(run.trace.host), np.bool_)
+    for op in run.dataflow().ops if abandoned else ():
+        if _REGION.match(op.name) and not abandoned.isdisjoint(map(_function, op.site.frames)):
+            called[list(op.events)] = True
+    return called
+
+
+def _function(frame: Frame) -> tuple[str, str]:
+    return frame.file, _original_name(frame.function)
 
 
 def _original_name(function: str) -> str:
@@ -114,8 +140,8 @@ def _fix(breaks: list[GraphBreak]) -> str:
         statement = cause.site.statement
         assert statement is not None
         remedies = (remedy for sign, remedy in _REMEDIES if re.search(sign, cause.reason))
-        remedy = next(remedies, "untraceable: " + cause.reason.strip().split("\n")[0])
-        lines.append(f"# Line {statement.line}, in {_original_name(statement.function)}, is {remedy}.")
+        unknown = "untraceable: " + cause.reason.strip().split("\n")[0] if cause.reason else "not compiled"
+        lines.append(f"# {os.path.basename(statement.file)}:{statement.line} is {next(remedies, unknown)}.")
     return "\n".join(
         [*lines, "compiled = torch.compile(model, fullgraph=True)  # raises at any break that remains"]
     )

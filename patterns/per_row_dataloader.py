@@ -1,11 +1,16 @@
 from collections.abc import Iterator
+from math import prod
 
-from torchtidy.analysis.loading import Wait, loader_waits
+from torchtidy.analysis.facts import Loader
+from torchtidy.analysis.loading import draws_random_numbers, loader_waits
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 
 # Taking a batch with one index still costs the sampler's list and one copy.
 _SHARE_SAVED = 0.9
+_LEAST_WAIT_WITH_WORKERS = 0.1  # of a step
+_BY_INDEX = "loader = DataLoader(dataset, sampler=loader.batch_sampler, batch_size=None)"
 
 
 class PerRowDataLoader(Pattern):
@@ -39,41 +44,48 @@ class PerRowDataLoader(Pattern):
 
     def check(self, run: Run) -> Iterator[Match]:
         for wait in run.shared(loader_waits):
-            loader = wait.loader
-            if wait.rows is None or (wait.has_workers and wait.waited_s < 0.1 * run.step_time_s):
+            if (
+                wait.rows is None
+                or wait.waited_s < wait.has_workers * _LEAST_WAIT_WITH_WORKERS * run.step_time_s
+            ):
                 continue
-            # Only for a plain TensorDataset do we know all that a row costs. Otherwise the timed wait is
-            # better.
-            replayable = loader is not None and loader.is_tensor_dataset and not loader.workers
+            loader, saving_s = wait.loader, _SHARE_SAVED * wait.exposed_s(run)
+            if is_negligible(run, saving_s):
+                continue
             source = "tensors in memory" if loader is None else f"`{loader.dataset}`, which is in memory,"
             yield Match(
                 message=f"Each batch fetches {wait.rows:,} rows of {source} one by one, and stacks them.",
-                fix=_fix(wait),
+                fix=_BY_INDEX if loader is None else _fix(run, loader),
                 events=wait.events,
                 site=wait.site,
                 count=wait.fetches,
                 evidence="likely" if loader is None else "proven",
-                trial="batch_slicing" if replayable else None,
+                trial="batch_slicing" if loader is not None and not loader.workers else None,
                 details=wait,
-                modelled_s=_SHARE_SAVED * wait.exposed_s(run),
+                modelled_s=saving_s,
                 basis="the wait for batches, less a tenth for taking each with one index",
             )
 
 
-def _fix(wait: Wait) -> str:
-    loader = wait.loader
-    lines = []
-    if loader is not None and not loader.is_tensor_dataset:
-        names = ", ".join(dict.fromkeys(column.name for column in loader.columns))
-        lines += [
-            f"# Convert {names} to tensors once, as __getitem__ does for a row.",
-            "dataset = TensorDataset(*columns)",
-        ]
-    if loader is not None and not loader.shuffles:
+def _fix(run: Run, loader: Loader) -> str:
+    lines = [] if loader.is_tensor_dataset else _as_tensor_dataset(loader)
+    if loader.is_sequential and not loader.is_subset and not draws_random_numbers(run):
         lines += [
             f"for batch in zip(*(column.split({loader.batch_size}) for column in dataset.tensors)):",
             "    ...  # these are views: do not change them in place",
         ]
     else:
-        lines.append("loader = DataLoader(dataset, sampler=loader.batch_sampler, batch_size=None)")
+        lines.append(_BY_INDEX)
     return "\n".join(lines)
+
+
+def _as_tensor_dataset(loader: Loader) -> list[str]:
+    names = ", ".join(dict.fromkeys(column.name for column in loader.columns))
+    lines = [f"# Convert {names} to tensors once, as it is now done for each row."]
+    widest_row = max(prod(column.shape[1:]) for column in loader.columns)
+    if any(prod(tensor.shape[1:]) > widest_row for tensor in loader.batch):
+        lines.append(
+            "# For windows of rows, column.unfold(0, length, 1).movedim(-1, 1) is a view of them all."
+        )
+    subset = "  # and take the subset of it as before" if loader.is_subset else ""
+    return [*lines, f"dataset = TensorDataset(*columns){subset}"]

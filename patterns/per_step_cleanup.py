@@ -5,6 +5,7 @@ from statistics import median
 import numpy as np
 
 from torchtidy.analysis.facts import Facts
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.timeline import breakdown, critical_s
@@ -87,6 +88,8 @@ class PerStepCleanup(Pattern):
                 basis = "the device's idle time while its memory is freed and allocated again"
             elif run.trace.kernel_count:
                 saving_s = min(saving_s, _idle_s(run))
+            if is_negligible(run, saving_s):
+                continue
             yield Match(
                 message=f"`{calls.name}()` runs in every step.",
                 fix=f"# Delete the call, or make it rare:\nif step % 1000 == 0:\n    {calls.name}()",
@@ -94,6 +97,7 @@ class PerStepCleanup(Pattern):
                 site=calls.site,
                 count=per_step,
                 evidence="likely" if run.facts is None else "proven",
+                trial="collection" if calls.name == _COLLECT and not run.trace.kernel_count else None,
                 modelled_s=saving_s,
                 basis=basis,
             )

@@ -1,13 +1,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import mean
+from statistics import mean, median
 
 from torchtidy.analysis.facts import Compilation, Facts
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.timeline import critical_s
-from torchtidy.source import Site
+from torchtidy.source import Site, is_framework
 from torchtidy.trace.trace import Event
 
 _COMPILE = r"^(?:_compile\.(?:<locals>\.)?compile_inner|entire_frame_compile) \(dynamo_timed\)$"
@@ -106,18 +106,20 @@ def _repeated(facts: Facts) -> list[list[Compilation]]:
 def _live_match(facts: Facts, again: list[Compilation], events: list[Event]) -> Match:
     function = again[0].function
     own = [each for each in again if each.function == function]
-    guard = _COMPILE_ID.sub("", own[-1].reason.strip()).split("\n")[0].split("  #")[0][:160]
+    guard = _COMPILE_ID.sub("", own[-1].reason.strip()).split("\n")[0].split(" #")[0].strip()[:160]
     cause = f", last because this guard failed: `{guard}`" if guard else ""
     steps = max(facts.steps, 1)
     stalls = facts.by_step((each.step, each.took_s) for each in again)
+    caller = own[-1].caller
+    name = "A module" if is_framework(function.file) else f"`{function.function}`"
     return Match(
-        message=f"`{function.function}` was compiled {len(own)} more times in {steps} steps{cause}.",
+        message=f"{name} was compiled {len(own)} more times in {steps} steps{cause}.",
         fix=_fix(guard),
         events=events,
-        site=Site((function,), exact=False),
+        site=caller if caller and caller.statement else Site((function,), exact=False),
         count=len(own) / steps,
         evidence="proven",
-        modelled_s=mean(stalls) or sum(each.took_s for each in again) / steps,
+        modelled_s=median(stalls) or mean(stalls) or sum(each.took_s for each in again) / steps,
         basis=_BASIS,
     )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.scalar_reads import ElementReads, element_reads
@@ -11,7 +12,6 @@ from torchtidy.estimate.timeline import Change, removing, saving_s
 from torchtidy.trace.intervals import Intervals
 
 _FEWEST_IN_TRACE = 32  # per step
-_NEGLIGIBLE = 1e-3  # of a step
 _LONGEST_GAP_NS = 20_000
 _BASIS = "the loop's share of the profiled step"
 _FIX = "values = tensor.tolist()  # once, before the loop\nfor value in values:\n    ..."
@@ -100,8 +100,8 @@ def _in_trace(run: Run) -> Iterator[Match]:
                 by_line[run.trace.event(rows[0]).site.statement].append(rows)
     for loops in by_line.values():
         rows = np.concatenate(loops)
-        if (bound_s := _loop_s(run, rows)) < _NEGLIGIBLE * run.step_time_s:
-            continue  # hidden behind queued kernels
+        if is_negligible(run, bound_s := _loop_s(run, rows)):
+            continue
         yield Match(
             message="A loop reads a tensor into Python one element at a time.",
             fix=_FIX,

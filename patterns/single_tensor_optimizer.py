@@ -2,10 +2,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
 from torchtidy.analysis.facts import Optimizer
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.work import Work
@@ -27,6 +29,9 @@ _HAVE_FOREACH = frozenset(
 )
 _FEWEST_PARAMETERS = 4
 _HOST_SHARE_SAVED = 0.8  # gathering the lists of tensors remains
+# On a CPU, foreach ops loop in C++. That saves a call for each op, and keeps every temporary alive at once.
+_CALL_S = 0.8e-6
+_MOST_ELEMENTS_FOR_FOREACH = 2**14  # in an average parameter
 
 
 @dataclass
@@ -64,9 +69,9 @@ class SingleTensorOptimizer(Pattern):
     ```
 
     `fused=True` makes one pass, on a CPU too. Optimizers without it have `foreach=True`, which saves launches
-    on a GPU but still loops on a CPU, so there it is advised only if it measures faster. An optimizer of your
-    own can call the `torch._foreach_*` ops. Loading an optimizer's `state_dict` restores the old setting with
-    it.
+    on a GPU. On a CPU it is advised only for small parameters, and if it measures faster. An optimizer of
+    your own can call the `torch._foreach_*` ops. Loading an optimizer's `state_dict` restores the old setting
+    with it.
     """
 
     slug = "single-tensor-optimizer"
@@ -87,7 +92,7 @@ class SingleTensorOptimizer(Pattern):
             option = _option(updates[-1], owners[key], run)
             if option is not None:
                 match = _match(run, updates, owners[key], option)
-                if match.trial or match.modelled_s or match.bound_s:
+                if not is_negligible(run, match.modelled_s or match.bound_s or 0.0):
                     yield match
 
 
@@ -96,10 +101,10 @@ def _read_update(run: Run, span: Event) -> _Update | None:
     beneath = np.arange(span.row + 1, host.stop[span.row])
     rows = beneath[host.parent[beneath] == span.row]
     node_ends = run.shared(_backward_ends)
-    closure_ends = node_ends[(node_ends > span.start) & (node_ends < span.end)]
+    closure_ends = node_ends[node_ends.searchsorted(span.start, "right") : node_ends.searchsorted(span.end)]
     if len(closure_ends):
-        rows = rows[host.start[rows] >= closure_ends.max()]
-    on_device = bool(span.device_work)
+        rows = rows[host.start[rows] >= closure_ends[-1]]
+    on_device = bool(run.shared(_launchers)[span.row])
     working = rows[run.shared(_launchers)[rows]] if on_device else rows
     names = Counter({host.names[name]: count for name, count in Counter(host.name[working].tolist()).items()})
     arithmetic = [count for name, count in names.items() if _ARITHMETIC.match(name)]
@@ -122,7 +127,7 @@ def _read_update(run: Run, span: Event) -> _Update | None:
 
 
 def _backward_ends(run: Run) -> np.ndarray:
-    return run.trace.host.end[run.trace.host.is_backward_node]
+    return np.sort(run.trace.host.end[run.trace.host.is_backward_node])
 
 
 def _launchers(run: Run) -> np.ndarray:
@@ -166,9 +171,12 @@ def _option(update: _Update, owner: Optimizer | None, run: Run) -> str | None:
         return "fused"
     if not update.is_looping or len(trained) < _FEWEST_PARAMETERS or _has_sparse_work(update):
         return None
-    if "foreach" in owner.options:
-        return "foreach"
-    return None if owner.stock else ""
+    if not owner.stock and "foreach" not in owner.options:
+        return ""
+    are_small = sum(prod(parameter.shape) for parameter in trained) <= _MOST_ELEMENTS_FOR_FOREACH * len(
+        trained
+    )
+    return "foreach" if "foreach" in owner.options and (are_small or not on_cpu) else None
 
 
 def _has_sparse_work(update: _Update) -> bool:
@@ -197,7 +205,6 @@ def _match(run: Run, updates: list[_Update], owner: Optimizer | None, option: st
     elif owner is not None and not option:
         match.trial, match.details = "foreach_rewrite", _recorded_ops(run, last)
 
-    work = Work.of(run, [match])
     passes = max(last.ops / max(last.parameters, 1), 1) if last.is_looping else 4
     if last.on_device:
         device_share = 1 - 1 / passes if option == "fused" else 0.0
@@ -205,13 +212,12 @@ def _match(run: Run, updates: list[_Update], owner: Optimizer | None, option: st
         match.basis = "the launches that the device waits for" + (
             ", and all passes but one" * bool(device_share)
         )
-    elif option == "fused":
-        match.bound_s = work.cost_s * (1 - 1 / passes)
+    elif option == "fused" and passes > 1:
+        match.bound_s = Work.of(run, [match]).cost_s * (1 - 1 / passes)
         match.basis = "all passes over the parameters but one"
     else:
-        in_ops_ns = sum(child.duration for update in updates for child in update.span.children)
-        match.bound_s = work.cost_s * (1 - in_ops_ns / sum(update.span.duration for update in updates))
-        match.basis = "the time in Python between the optimizer's ops"
+        match.modelled_s = sum(update.ops for update in updates) / run.step_count * _CALL_S
+        match.basis = "a call from Python for each of the optimizer's ops"
     return match
 
 

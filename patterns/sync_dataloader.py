@@ -1,9 +1,9 @@
 import math
-import re
 from collections.abc import Iterator
 
 from torchtidy.analysis.facts import Loader
-from torchtidy.analysis.loading import Wait, loader_waits
+from torchtidy.analysis.loading import Wait, draws_random_numbers, loader_waits
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 
@@ -11,7 +11,6 @@ _HANDOVER_S = 4e-4  # for each tensor of a batch, to map a worker's shared memor
 _MOST_WORKERS = 16
 # With workers, a step that waits for less than this share of its time is only taking batches over.
 _LEAST_GAIN_WITH_WORKERS = 0.1
-_RANDOM_OPS = re.compile(r"aten::(?:rand|randn|randint|uniform_|normal_?|bernoulli_?)$")
 
 
 class SyncDataLoader(Pattern):
@@ -35,8 +34,9 @@ class SyncDataLoader(Pattern):
     ```
 
     The finding names the number of workers that this run needs and this machine has cores for. Each worker
-    has its own copy of the dataset and its own random seed, so random augmentations draw other numbers. An
-    `IterableDataset` must split its data by `get_worker_info()`, or every worker yields all of it.
+    has its own copy of the dataset and its own random seed, so augmentations, shuffling and dropout draw
+    other numbers. An `IterableDataset` must split its data by `get_worker_info()`, or every worker yields
+    all of it.
     """
 
     slug = "sync-dataloader"
@@ -54,7 +54,8 @@ class SyncDataLoader(Pattern):
                 workers, saving_s = _workers_to_keep_up(run, wait), wait.exposed_s(run)
             else:
                 workers, saving_s = _best_workers(run, wait, loader)
-            if saving_s <= wait.has_workers * _LEAST_GAIN_WITH_WORKERS * run.step_time_s:
+            least_s = wait.has_workers * _LEAST_GAIN_WITH_WORKERS * run.step_time_s
+            if saving_s <= least_s or is_negligible(run, saving_s):
                 continue
             yield Match(
                 message=_message(run, wait, restarts),
@@ -63,7 +64,7 @@ class SyncDataLoader(Pattern):
                 site=wait.site,
                 count=wait.fetches,
                 evidence="likely" if loader is None else "proven",
-                safety="changes-training" if _changes_samples(wait) else "exact",
+                safety="exact" if _is_repeatable(run, loader) else "changes-training",
                 modelled_s=saving_s,
                 basis="the wait for batches that workers would overlap with the rest of the step",
             )
@@ -89,7 +90,7 @@ def _best_workers(run: Run, wait: Wait, loader: Loader) -> tuple[int, float]:
     training_cores = 1 if on_device else min(run.threads or 1, cores)
     core_bound_s = (making_s * busy_share + rest_s * training_cores) / cores
     # On a device the pinning thread takes batches over, off the step's path.
-    handover_s = 0.0 if on_device else _HANDOVER_S * loader.batch_tensors * wait.fetches
+    handover_s = 0.0 if on_device else _HANDOVER_S * len(loader.batch) * wait.fetches
     savings = {
         workers: step_s - max(rest_s + handover_s, making_s / workers, core_bound_s + handover_s)
         for workers in range(loader.workers + 1, max(_MOST_WORKERS, 2 * loader.workers) + 1)
@@ -100,10 +101,11 @@ def _best_workers(run: Run, wait: Wait, loader: Loader) -> tuple[int, float]:
     )
 
 
-def _changes_samples(wait: Wait) -> bool:
-    if wait.loader is not None and (wait.loader.draws_random or wait.loader.is_iterable):
-        return True
-    return any(_RANDOM_OPS.match(child.name) for fetch in wait.events[:1] for child in fetch.children)
+def _is_repeatable(run: Run, loader: Loader | None) -> bool:
+    """Workers that last change which random numbers are drawn, so it is only where none are."""
+    if loader is None or loader.draws_random or loader.is_iterable:
+        return False
+    return loader.is_sequential and not draws_random_numbers(run)
 
 
 def _message(run: Run, wait: Wait, restarts: bool) -> str:

@@ -6,6 +6,7 @@ from statistics import median
 
 import numpy as np
 
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.timeline import Change, saving_s
@@ -17,7 +18,19 @@ _FEWEST_NUMBERS = 2048
 _FEWEST_TENSORS = 16
 # Converting one number takes some 50 ns. Under this much, the gap holds a bulk copy or nothing.
 _LEAST_NS_PER_NUMBER = 8
-_FROM_ARRAYS = "tensor = torch.from_numpy(np.array(rows))  # then .to(dtype), if torch.tensor was given one"
+_FROM_ARRAYS = "tensor = torch.from_numpy(np.array(rows, dtype=np.{}))"
+_NUMPY_TYPES = {
+    "float": "float32",
+    "double": "float64",
+    "c10::Half": "float16",
+    "long int": "int64",
+    "long": "int64",
+    "int": "int32",
+    "short int": "int16",
+    "signed char": "int8",
+    "unsigned char": "uint8",
+    "bool": "bool_",
+}
 _FROM_TENSORS = "tensor = torch.stack(tensors).detach()"
 
 
@@ -33,6 +46,10 @@ class Conversion:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.lift.shapes[0])
+
+    @property
+    def numpy_type(self) -> str:
+        return _NUMPY_TYPES.get(next(iter(self.lift.dtypes), ""), "float32")
 
     @property
     def fill_ns(self) -> int:
@@ -75,6 +92,8 @@ class TensorFromList(Pattern):
             of_tensors = bool(found[0].reads)
             if len({each.lift.step for each in found}) < run.step_count / 2:
                 continue
+            if is_negligible(run, filling_s := _filling_s(run, found)):
+                continue
             largest = max(found, key=lambda conversion: prod(conversion.shape))
             what = "tensors, reading each" if of_tensors else "rows, converting each number"
             last_step = [each for each in found if each.lift.step == largest.lift.step]
@@ -87,14 +106,14 @@ class TensorFromList(Pattern):
             also = f" Line {', '.join(map(str, sorted(lines)))} does the same." if lines else ""
             yield Match(
                 message=f"A {list(largest.shape)} tensor is built from a list of {what} on its own.{also}",
-                fix=_FROM_TENSORS if of_tensors else _FROM_ARRAYS,
+                fix=_FROM_TENSORS if of_tensors else _FROM_ARRAYS.format(largest.numpy_type),
                 events=[event for each in found for event in (each.allocation, *each.reads, each.lift)],
                 site=site,
                 count=len(found) / run.step_count,
                 evidence="likely" if run.graph is None else "proven",
                 trial="list_conversion",
                 details=last_step,
-                modelled_s=_filling_s(run, found),
+                modelled_s=filling_s,
                 basis="the time between allocating the tensor and having filled it",
             )
 
@@ -116,23 +135,25 @@ def _conversions(run: Run) -> Iterator[Conversion]:
     if not len(lifts):
         return
     empties = np.flatnonzero(host.named("aten::empty"))
-    for key in np.unique(host.arguments[lifts]).tolist():
-        shape = next(iter(host.argument_table[key].get("Input Dims") or ()), None)
-        if not isinstance(shape, list) or prod(shape) < _FEWEST_TENSORS:
+    for lift in run.trace.events(lifts):
+        if prod(next(iter(lift.shapes), ())) < _FEWEST_TENSORS:
             continue
-        for row in lifts[host.arguments[lifts] == key].tolist():
-            earlier = empties[: empties.searchsorted(row)][::-1][:4].tolist()
-            first = next((at for at in earlier if host.parent[at] == host.parent[row]), None)
-            conversion = None if first is None else _read(run, first, row)
-            if conversion is not None:
-                yield conversion
+        earlier = empties[: empties.searchsorted(lift.row)][::-1][:4].tolist()
+        first = next((at for at in earlier if host.parent[at] == host.parent[lift.row]), None)
+        conversion = None if first is None else _read(run, first, lift.row)
+        if conversion is not None:
+            yield conversion
 
 
 def _read(run: Run, first: int, last: int) -> Conversion | None:
     host = run.trace.host
-    between = np.arange(first + 1, last)
-    siblings = run.trace.events(between[host.parent[between] == host.parent[last]])
-    if not siblings or siblings[-1].name != "aten::to" or any(e.name != "aten::item" for e in siblings[:-1]):
+    siblings, row = [], int(host.stop[first])
+    while row < last:
+        siblings.append(run.trace.event(row))
+        if siblings[-1].name != "aten::item":
+            break
+        row = int(host.stop[row])
+    if not siblings or siblings[-1].name != "aten::to" or host.stop[siblings[-1].row] != last:
         return None
     conversion = Conversion(run.trace.event(first), run.trace.event(last), siblings[-1].start, siblings[:-1])
     numbers = prod(conversion.shape)

@@ -62,6 +62,7 @@ class UnusedGradients(Pattern):
         graph = run.dataflow()
         if run.facts is not None:
             trained = {p.object_id for optimizer in run.facts.optimizers for p in optimizer.parameters}
+            trained |= parameter_ids(graph, (op for op in graph.ops if op.phase == "optimizer"))
             idle = never_differentiated(graph)
             yield from _without_backward(run, run.facts, graph, idle, trained)
             yield from _never_updated(run, graph, set(idle), trained)
@@ -72,14 +73,15 @@ def _without_backward(
 ) -> Iterator[Match]:
     members = set(idle)
     elsewhere = _callers([op for op in graph.ops if is_tracked(op) and op not in members])
+    is_deferred = facts.ran_backward and not any(op.phase == "backward" for op in graph.ops)
     by_call: dict[Site, list[Op]] = defaultdict(list)
     for ops in components(idle, lambda op: [v for v in (*op.inputs, *op.outputs) if v.producer in members]):
         layers = [op for op in ops if any(value.is_parameter for value in op.inputs)]
         if len(layers) < _FEWEST_LAYERS or any(run.trace.event(row).backward for row in layers[-1].events):
             continue
         # A result that Python merely holds may be for a later step's backward, as in a policy's rollout.
-        is_held = any(not op.writes and not any(value.users for value in op.outputs) for op in ops)
-        if is_held and (parameter_ids(graph, layers) & trained) - facts.in_eval_mode:
+        may_follow = is_deferred or any(_is_held(graph, op) for op in ops)
+        if may_follow and (parameter_ids(graph, layers) & trained) - facts.in_eval_mode:
             continue
         by_call[_model_call(layers[0], elsewhere)] += ops
     for site, ops in by_call.items():
@@ -95,6 +97,12 @@ def _without_backward(
             modelled_s=_recording_s(run, ops, [op for call in fusable for op in call.ops]),
             basis="a typical cost for each op that autograd records",
         )
+
+
+def _is_held(graph: Graph, op: Op) -> bool:
+    if op.writes and all(alias.producer for value in op.writes for alias in graph.aliases(value)):
+        return False  # a write through a view, whose base is read on
+    return bool(op.outputs) and not any(value.users for value in op.outputs)
 
 
 def _recording_s(run: Run, ops: list[Op], fusable: list[Op]) -> float:
@@ -158,9 +166,9 @@ def _owners(parameters: list[Value]) -> str:
 def _freezing(is_clipped: bool) -> str:
     caveat = "# Their gradients count towards the norm that is clipped, so clipping will be milder.\n"
     return caveat * is_clipped + (
-        "trained = {p for group in optimizer.param_groups for p in group['params']}\n"
-        "for p in model.parameters():\n"
-        "    p.requires_grad_(p in trained)"
+        "trained = {p for group in optimizer.param_groups for p in group['params']}  # of every optimizer\n"
+        "for p in set(model.parameters()) - trained:\n"
+        "    p.requires_grad_(False)"
     )
 
 

@@ -1,10 +1,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.gradients import gradients
 from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.estimate.timeline import critical_s
 from torchtidy.trace.trace import Event
 
 _ZEROING = ("zero_", "_foreach_zero_", "fill_", "zeros_like", "zeros", "new_zeros")
@@ -103,10 +105,13 @@ def _in_trace(run: Run) -> Iterator[Match]:
     if not host.named("aten::_foreach_zero_").any():
         # With gradient accumulation, only the first addition after each fill goes away.
         additions = additions[:: max(1, round(len(additions) / int(fills.sum())))]
-    yield Match(
-        message="`zero_grad` fills the gradients with zeros, which backward then adds to.",
-        fix=_FIX,
-        events=[*calls, *additions],
-        count=len(calls) / run.step_count,
-        basis=_BASIS,
-    )
+    events = [*calls, *additions]
+    if not is_negligible(run, saving_s := critical_s(run, events)):
+        yield Match(
+            message="`zero_grad` fills the gradients with zeros, which backward then adds to.",
+            fix=_FIX,
+            events=events,
+            count=len(calls) / run.step_count,
+            modelled_s=saving_s,
+            basis=_BASIS,
+        )

@@ -49,6 +49,12 @@ def compilation_metrics() -> list[Any]:
     return list(utils.get_compilation_metrics()) if utils else []
 
 
+def compile_start_callbacks() -> list[Any] | None:
+    """What Dynamo calls as it begins to compile, once it is imported."""
+    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
+    return getattr(handler, "start_callbacks", None)
+
+
 def graph_break_reasons() -> list[Any]:
     return list(getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", ()))
 
@@ -138,6 +144,11 @@ def mode_switches() -> dict[Any, str]:
 
 # What a graph's calls to enter autocast and inference mode return.
 ENTERED_MODES = (torch.autocast, torch._C._InferenceMode)
+
+
+def is_fx_tracing() -> bool:
+    module = torch.fx._symbolic_trace
+    return bool(getattr(module, "is_fx_symbolic_tracing", module.is_fx_tracing)())
 
 
 def has_global_hooks() -> bool:
@@ -243,6 +254,15 @@ def hide_from_dynamo(function: Any) -> Any:
     return function
 
 
+def hide_frame_from_dynamo(function: Any) -> Any:
+    """As `hide_from_dynamo`, but what the function calls is still compiled."""
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
+    return function
+
+
+MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__  # it calls the override, or else `MODULE_CALL`
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 # Where this entry of a module's `vars` is set, calling the module calls it instead. Copies and pickles omit it.
 MODULE_CALL_OVERRIDE = "_compiled_call_impl"
@@ -252,7 +272,7 @@ def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def compiler_named(name: str) -> Any:
+def compiler_named(name: Any) -> Any:
     import torch._dynamo
 
     return torch._dynamo.lookup_backend(name)

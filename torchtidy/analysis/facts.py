@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from torchtidy.source import Frame, Site
 
@@ -41,9 +41,14 @@ class Column:
     """An array in memory, of which a dataset hands out one row at a time."""
 
     name: str  # as an expression on `dataset`
-    kind: Literal["tensor", "array", "frame", "list"]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchTensor:
     shape: tuple[int, ...]
     dtype: str
+    device: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,14 +68,18 @@ class Loader:
     workers: int
     persistent_workers: bool
     batch_size: int | None
-    shuffles: bool
+    is_sequential: bool  # it takes every row, in order
     columns: tuple[Column, ...] = ()  # empty unless a sample is only a row of each of them
-    is_tensor_dataset: bool = False
-    draws_random: bool = False  # from Python's or NumPy's global generator
-    batch_tensors: int = 0
-    batch_on_device: bool = False
+    is_tensor_dataset: bool = False  # or a subset of one
+    is_subset: bool = False
+    draws_random: bool = False  # from a generator other than torch's global one
+    batch: tuple[BatchTensor, ...] = ()  # the first
     busy_share: float | None = None  # of the time that making a batch takes, the part that needs a core
     fetches: list[Fetch] = field(default_factory=list)
+
+    @property
+    def batch_on_device(self) -> bool:
+        return any(tensor.device != "cpu" for tensor in self.batch)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +93,7 @@ class Cleanup:
 @dataclass(frozen=True, kw_only=True)
 class Compilation:
     function: Frame
+    caller: Site | None
     step: int
     took_s: float
     earlier: int  # how often the function had been compiled before
@@ -94,6 +104,7 @@ class Compilation:
 class GraphBreak:
     site: Site
     reason: str
+    abandons: bool = False  # the whole function runs eagerly, and what it calls is compiled piece by piece
 
 
 @dataclass(kw_only=True)
@@ -105,7 +116,7 @@ class Facts:
     cores: int = 1  # that this process can count on
     anomaly_mode: bool = False
     anomalous_backward: Site | None = None  # with every frame of the stack, torch's too
-    inference_mode: bool = False  # some step ran under it
+    ran_backward: bool = False  # in any step
     tf32_matmuls: bool = False  # float32 matmuls on CUDA may use TF32
     default_dtype: str = "float32"
     optimizers: list[Optimizer] = field(default_factory=list)
@@ -113,6 +124,7 @@ class Facts:
     loaders: list[Loader] = field(default_factory=list)
     cleanups: list[Cleanup] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
+    compiled_functions: dict[int, Frame] = field(default_factory=dict)  # by the number in a region's name
     graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     def by_step(self, amounts: Iterable[tuple[int, float]]) -> list[float]:

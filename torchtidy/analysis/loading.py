@@ -47,6 +47,11 @@ def loader_waits(run: Run) -> list[Wait]:
     return [wait for wait in waits if wait.waited_s > 0]
 
 
+def draws_random_numbers(run: Run) -> bool:
+    """Each new iterator of a DataLoader draws a seed, so another way of loading shifts all later draws."""
+    return run.graph is None or any(op.random for op in run.graph.ops)
+
+
 def _holds_up_a_step(fetch: Event) -> bool:
     """A prefetching thread's fetches lie beneath no step."""
     return not fetch.trace.steps or any(above.name.startswith("ProfilerStep") for above in fetch.ancestors())
@@ -68,7 +73,7 @@ def _live_wait(run: Run, facts: Facts, loader: Loader, fetches: list[Event]) -> 
     per_step = median(facts.by_step((fetch.step, 1) for fetch in loader.fetches))
     # Workers deliver in bursts, so the typical step may not wait although the average one does.
     typical = mean if loader.workers and per_step else median
-    is_per_row = loader.columns and (loader.batch_size or 0) >= _FEWEST_ROWS
+    rows = min(loader.batch_size or 0, loader.columns[0].shape[0]) if loader.columns else 0
     return Wait(
         site=loader.site,
         events=events,
@@ -76,7 +81,7 @@ def _live_wait(run: Run, facts: Facts, loader: Loader, fetches: list[Event]) -> 
         has_workers=loader.workers > 0,
         waited_s=typical(facts.by_step((fetch.step, fetch.waited_s) for fetch in counted)),
         fetches=per_step,
-        rows=min(loader.batch_size or 0, loader.columns[0].shape[0]) if is_per_row else None,
+        rows=rows if rows >= _FEWEST_ROWS else None,
     )
 
 

@@ -1,26 +1,41 @@
 """Finding a line that runs no op in the step, such as a setting made at the top of a script."""
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from torchtidy.source import Frame, Site, is_library, source_lines
 
 
-def calls_in_user_files(sites: Iterable[Site], wanted: Callable[[str, ast.Call], bool]) -> list[Frame]:
-    """The calls that `wanted(name, call)` accepts, in the user's files that the sites pass through."""
-    files = dict.fromkeys(frame.file for site in sites for frame in site.frames)
-    return [frame for file in files if not is_library(file) for frame in _calls_in(file, wanted)]
+def calls_in_user_files(
+    site: Site, wanted: Callable[[str, ast.Call], bool], *, nearby: bool = False
+) -> list[Frame]:
+    """The calls that `wanted(name, call)` accepts, in the user's files that the stack passes through.
+
+    With `nearby`, top-level functions and classes are left out unless the stack is in them.
+    """
+    found = []
+    for file in dict.fromkeys(frame.file for frame in site.frames if not is_library(frame.file)):
+        lines = [frame.line for frame in site.frames if frame.file == file]
+        for statement in _statements(file):
+            is_around = any(statement.lineno <= line <= (statement.end_lineno or 0) for line in lines)
+            if is_around or not (nearby and isinstance(statement, (ast.FunctionDef, ast.ClassDef))):
+                found += sorted(Frame(file, call.lineno) for call in _calls_in(statement, wanted))
+    return found
 
 
-def _calls_in(file: str, wanted: Callable[[str, ast.Call], bool]) -> Iterator[Frame]:
+def _statements(file: str) -> list[ast.stmt]:
     try:
-        tree = ast.parse("".join(source_lines(file)))
+        return ast.parse("".join(source_lines(file))).body
     except (SyntaxError, ValueError, RecursionError):
-        return
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    for call in sorted(calls, key=lambda call: call.lineno):
-        if wanted(getattr(call.func, "attr", None) or getattr(call.func, "id", ""), call):
-            yield Frame(file, call.lineno)
+        return []
+
+
+def _calls_in(statement: ast.stmt, wanted: Callable[[str, ast.Call], bool]) -> Iterator[ast.Call]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call) and wanted(
+            getattr(node.func, "attr", getattr(node.func, "id", "")), node
+        ):
+            yield node
 
 
 def nearest_before(candidates: list[Frame], site: Site) -> Frame | None:

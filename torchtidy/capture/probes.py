@@ -8,18 +8,19 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from time import perf_counter, time_ns
+from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
 from torchtidy import compat
-from torchtidy.analysis.facts import Cleanup, Compilation, Facts, GraphBreak
+from torchtidy.analysis.facts import Cleanup, Facts
 from torchtidy.capture.patches import wrapped
+from torchtidy.capture.probes_compile import CompileProbe
 from torchtidy.capture.probes_heap import describe_heap
 from torchtidy.capture.probes_loader import LoaderProbe
-from torchtidy.source import Frame, Site, is_framework, site_from
+from torchtidy.source import Site, is_framework, site_from
 
 _MOST_CLEANUPS = 1000
 _OLDEST_GENERATION = 2
@@ -30,26 +31,22 @@ class Probes:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        # For a trace function: what to call when a frame of this code starts.
-        self.watched: dict[CodeType, Callable[[FrameType], None]] = {
-            torch.autograd.backward.__code__: self._note_anomaly_mode,
-            torch.autograd.grad.__code__: self._note_anomaly_mode,
-            torch.inference_mode.__enter__.__code__: self._note_inference_mode,
-        }
+        self.watched: dict[CodeType, Callable[[FrameType], None]] = {}
         self._facts = Facts()
         self._loaders = LoaderProbe(self._facts, self._contained)
+        self._compiler = CompileProbe(self._facts)
         self._undo = ExitStack()
         self._active = False
         self._looked = False
-        self._compiled_until_us = 0
         self._collection: tuple[Site, float] | None = None
 
     def start(self) -> None:
         self._active = True
         with self._contained("the process"):
-            self._compiled_until_us = time_ns() // 1000
             self._facts.cores = available_cores()
-            self._note_anomaly_mode()
+            self._compiler.listen()
+            self._undo.callback(self._compiler.stop_listening)
+            self._undo.enter_context(wrapped(*compat.AUTOGRAD_ENGINE, self._backward))
             gc.callbacks.append(self._on_collection)
             self._undo.callback(gc.callbacks.remove, self._on_collection)
             for owner, name in compat.loader_fetch_methods():
@@ -60,9 +57,10 @@ class Probes:
     def step(self, *, timed: bool = False) -> None:
         if not self._active:
             return
-        self._note_anomaly_mode()
-        self._facts.inference_mode |= torch.is_inference_mode_enabled()
-        self._note_compilations()
+        self._facts.anomaly_mode |= torch.is_anomaly_enabled()
+        with self._contained("torch.compile"):
+            self._compiler.note_compilations()
+            self._compiler.listen()
         if timed:
             self._facts.timed_steps.append(self._facts.steps)
         self._facts.steps += 1
@@ -77,9 +75,10 @@ class Probes:
             self._active = False
             with self._contained("the process"):
                 self._undo.close()
-            self._note_anomaly_mode()
-            self._note_compilations()
-            self._note_graph_breaks()
+            self._facts.anomaly_mode |= torch.is_anomaly_enabled()
+            with self._contained("torch.compile"):
+                self._compiler.note_compilations()
+                self._compiler.note_graph_breaks()
             if not self._looked:
                 self.look()
         return self._facts
@@ -95,14 +94,12 @@ class Probes:
             if warning not in self.warnings:
                 self.warnings.append(warning)
 
-    def _note_anomaly_mode(self, frame: FrameType | None = None) -> None:
+    def _backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._facts.ran_backward = True
         if torch.is_anomaly_enabled():
             self._facts.anomaly_mode = True
-            if frame is not None:
-                self._facts.anomalous_backward = site_from(frame)
-
-    def _note_inference_mode(self, frame: FrameType) -> None:
-        self._facts.inference_mode = True
+            self._facts.anomalous_backward = site_from(sys._getframe())
+        return run(*args, **kwargs)
 
     def _note_cleanup(self, call: str, site: Site, started: float) -> None:
         if len(self._facts.cleanups) < _MOST_CLEANUPS:
@@ -130,26 +127,6 @@ class Probes:
         elif self._collection is not None:
             self._note_cleanup("gc.collect", *self._collection)
             self._collection = None
-
-    def _note_compilations(self) -> None:
-        with self._contained("torch.compile"):
-            for metrics in compat.compilation_metrics():
-                if metrics.co_filename and (metrics.start_time_us or 0) > self._compiled_until_us:
-                    self._compiled_until_us = metrics.start_time_us
-                    compilation = Compilation(
-                        function=Frame(metrics.co_filename, metrics.co_firstlineno, metrics.co_name),
-                        step=self._facts.steps,
-                        took_s=(metrics.duration_us or 0) / 1e6,
-                        earlier=metrics.cache_size or 0,
-                        reason=metrics.recompile_reason or "",
-                    )
-                    self._facts.compilations.append(compilation)
-
-    def _note_graph_breaks(self) -> None:
-        with self._contained("torch.compile"):
-            for cause in compat.graph_break_reasons():
-                frames = (Frame(at.filename, at.lineno or 0, at.name) for at in reversed(cause.user_stack))
-                self._facts.graph_breaks.append(GraphBreak(site=Site(tuple(frames)), reason=cause.reason))
 
 
 def _collection_was_due() -> bool:

@@ -1,8 +1,9 @@
 """Tells, without running it, whether a dataset only hands out rows of arrays that are in memory."""
 
 import inspect
+import random
 import sys
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,51 +15,54 @@ from torchtidy.analysis.facts import Column
 # All that a `__getitem__` may name besides its own data: these work on a whole batch as they do on a row.
 _CONVERSIONS = frozenset(
     {
-        *(
-            "torch",
-            "np",
-            "numpy",
-            "dict",
-            "tuple",
-            "list",
-            "isinstance",
-            "is_tensor",
-            "tolist",
-            "item",
-            "items",
-        ),
+        *("dict", "tuple", "list", "len", "zip", "isinstance", "is_tensor", "tolist", "item", "items"),
         *("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "LongTensor", "array", "asarray"),
         *("to", "type", "astype", "dtype", "float", "int", "long", "half", "double", "bool"),
         *("float16", "float32", "float64", "int32", "int64", "uint8", "clone", "copy", "detach"),
         *("iloc", "loc", "values", "to_numpy", "view", "reshape", "squeeze", "unsqueeze", "flatten"),
+        *("permute", "transpose", "contiguous"),
     }
 )
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _MOST_COLUMNS = 64
+
+
+def whole_of(dataset: Any) -> Any:
+    """What a subset was taken from."""
+    while type(dataset) is data.Subset:
+        dataset = dataset.dataset
+    return dataset
+
+
+def owns_generator(dataset: Any) -> bool:
+    """Each worker would draw from a copy of it."""
+    return any(issubclass(type(held), _GENERATORS) for held in getattr(dataset, "__dict__", {}).values())
 
 
 def columns_of(dataset: Any) -> tuple[Column, ...]:
     """The arrays whose rows make up a sample, or nothing if a sample takes any other work."""
-    name = "dataset"
-    while type(dataset) is data.Subset:
-        name, dataset = f"{name}.dataset", dataset.dataset
     if type(dataset) is list:
-        return _rows_in_list(name, dataset)
-    if (whole := _column(name, dataset)) is not None:
+        return _rows_in_list(dataset)
+    if (whole := _column("dataset", dataset)) is not None:
         return (whole,)
 
-    code = getattr(inspect.getattr_static(type(dataset), "__getitem__", None), "__code__", None)
-    if code is None or code.co_freevars or hasattr(type(dataset), "__getitems__"):
+    getter = inspect.getattr_static(type(dataset), "__getitem__", None)
+    if not isinstance(getter, FunctionType) or hasattr(type(dataset), "__getitems__"):
         return ()
     attributes = getattr(dataset, "__dict__", {})
+    enclosed = zip(getter.__code__.co_freevars, getter.__closure__ or (), strict=True)
+    outer = getter.__globals__ | {name: cell.cell_contents for name, cell in enclosed}
     columns: list[Column] = []
-    for used in _names_in(code):
-        if used in attributes and not callable(attributes[used]):
-            found = _columns_in(f"{name}.{used}", attributes[used])
-            if found is None:
-                return ()
-            columns += found
-        elif used not in _CONVERSIONS:
+    for used in (*_names_in(getter.__code__), *getter.__code__.co_freevars):
+        if used in attributes:
+            found = _columns_in(f"dataset.{used}", attributes[used])
+        elif used in _CONVERSIONS:
+            found = []
+        else:
+            found = _columns_in(used, outer[used]) if used in outer else None
+        if found is None:
             return ()
+        columns += found
     rows = max((column.shape[0] for column in columns), default=0)
     return tuple(column for column in columns if column.shape[0] == rows)
 
@@ -70,41 +74,48 @@ def _names_in(code: CodeType) -> list[str]:
 
 def _columns_in(name: str, held: Any) -> list[Column] | None:
     """The columns in one attribute: none in a mere setting, and None where it may be anything."""
-    if held is None or isinstance(held, (bool, int, float, str, np.generic)):
+    if _is_setting(held) or (type(held) is ModuleType and held in (torch, np)):
         return []
     if (column := _column(name, held)) is not None:
         return [column]
     held = getattr(held, "__dict__", {}).get("data", held)  # a UserDict, such as a tokenizer's output
     if type(held) in (dict, tuple, list) and len(held) <= _MOST_COLUMNS:
         entries = held.items() if type(held) is dict else enumerate(held)
-        found = [_column(f"{name}[{key!r}]", part) for key, part in entries]
+        found = [_column(f"{name}[{key!r}]", part) for key, part in entries if not _is_setting(part)]
         return [column for column in found if column is not None] if all(found) else None
     return None
 
 
+def _is_setting(held: Any) -> bool:
+    if type(held) is torch.Tensor:
+        return not held.ndim
+    return held is None or issubclass(type(held), (int, float, str, np.generic, torch.dtype))
+
+
 def _column(name: str, held: Any) -> Column | None:
     pandas = sys.modules.get("pandas")
-    if type(held) is torch.Tensor and held.ndim and held.layout == torch.strided:
-        return Column(name=name, kind="tensor", shape=tuple(held.shape), dtype=_dtype(held))
-    if type(held) is np.ndarray and held.ndim and held.dtype.kind in "biuf":  # a memmap reads from disk
-        return Column(name=name, kind="array", shape=held.shape, dtype=_dtype(held))
-    if pandas is not None and isinstance(held, (pandas.DataFrame, pandas.Series)):
-        return Column(name=name, kind="frame", shape=held.shape, dtype="")
+    is_array = (
+        (type(held) is torch.Tensor and held.layout == torch.strided)
+        or (type(held) is np.ndarray and held.dtype.kind in "biuf")  # not a memmap, which reads from disk
+        or (pandas is not None and type(held) in (pandas.DataFrame, pandas.Series))
+    )
+    if is_array and held.ndim:
+        return Column(name=name, shape=tuple(held.shape))
     if type(held) is list and len(held) > _MOST_COLUMNS:
         shapes = {_shape_of_row(row) for row in held[:: len(held) // _MOST_COLUMNS]}
         if len(shapes) == 1 and (shape := shapes.pop()) is not None:
-            return Column(name=name, kind="list", shape=(len(held), *shape), dtype="")
+            return Column(name=name, shape=(len(held), *shape))
     return None
 
 
-def _rows_in_list(name: str, rows: list[Any]) -> tuple[Column, ...]:
-    fields = rows[0] if rows and type(rows[0]) in (tuple, list) else rows[:1]
+def _rows_in_list(rows: list[Any]) -> tuple[Column, ...]:
+    fields = rows[:1]
+    if rows and type(rows[0]) in (tuple, list, dict):
+        fields = list(rows[0].values() if type(rows[0]) is dict else rows[0])
     shapes = [_shape_of_row(field) for field in fields]
     if None in shapes:
         return ()
-    return tuple(
-        Column(name=name, kind="list", shape=(len(rows), *(shape or ())), dtype="") for shape in shapes
-    )
+    return tuple(Column(name="dataset", shape=(len(rows), *(shape or ()))) for shape in shapes)
 
 
 def _shape_of_row(row: Any) -> tuple[int, ...] | None:
@@ -113,7 +124,3 @@ def _shape_of_row(row: Any) -> tuple[int, ...] | None:
     if type(row) in (torch.Tensor, np.ndarray):
         return tuple(row.shape)
     return (len(row),) if type(row) is list and row and isinstance(row[0], (int, float)) else None
-
-
-def _dtype(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")

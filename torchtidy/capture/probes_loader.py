@@ -15,8 +15,8 @@ import torch
 from torch.utils import data
 
 from torchtidy import compat
-from torchtidy.analysis.facts import Facts, Fetch, Loader
-from torchtidy.capture.probes_dataset import columns_of
+from torchtidy.analysis.facts import BatchTensor, Facts, Fetch, Loader
+from torchtidy.capture.probes_dataset import columns_of, owns_generator, whole_of
 from torchtidy.source import Site, site_from
 
 _MOST_FETCHES = 1000
@@ -99,21 +99,29 @@ class LoaderProbe:
 
 def _describe(state: compat.LoaderState, batch: Any, site: Site) -> Loader:
     batching = state.index_sampler if isinstance(state.index_sampler, data.BatchSampler) else None
-    tensors = _tensors_in(batch)
+    whole = whole_of(state.dataset)
     collates_rows = batching is not None and state.collate is data.default_collate
     return Loader(
         site=site,
-        dataset=type(state.dataset).__name__,
+        dataset=type(whole).__name__,
         is_iterable=isinstance(state.dataset, data.IterableDataset),
         workers=len(state.worker_pids),
         persistent_workers=state.persistent_workers,
         batch_size=batching.batch_size if batching is not None else None,
-        shuffles=batching is None or not isinstance(batching.sampler, data.SequentialSampler),
-        columns=columns_of(state.dataset) if collates_rows else (),
-        is_tensor_dataset=type(state.dataset) is data.TensorDataset,
-        batch_tensors=len(tensors),
-        batch_on_device=any(tensor.device.type != "cpu" for tensor in tensors),
+        is_sequential=batching is not None
+        and type(batching.sampler) is data.SequentialSampler
+        and not batching.drop_last,
+        columns=columns_of(whole) if collates_rows else (),
+        is_tensor_dataset=type(whole) is data.TensorDataset,
+        is_subset=whole is not state.dataset,
+        draws_random=owns_generator(whole),
+        batch=tuple(map(_describe_tensor, _tensors_in(batch))),
     )
+
+
+def _describe_tensor(tensor: torch.Tensor) -> BatchTensor:
+    shape = () if tensor.is_nested else tuple(tensor.shape)
+    return BatchTensor(shape=shape, dtype=str(tensor.dtype).removeprefix("torch."), device=str(tensor.device))
 
 
 def _tensors_in(batch: Any, depth: int = 3) -> list[torch.Tensor]:

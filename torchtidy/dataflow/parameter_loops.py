@@ -20,6 +20,7 @@ _OTHERS = frozenset(
     {"div", "neg", "abs", "sqrt", "pow", "square", "sign", "addcmul", "addcdiv", "sum", "max", "item"}
 )
 _SCALAR_GLUE = frozenset({"empty", "lift_fresh", "is_nonzero", "gt", "lt", "ge", "le", "reciprocal"})
+_CLEARS = frozenset({"zero_", "fill_", "detach_"})  # of gradients, which zero-grad-fill speaks for
 _PER_TENSOR = _VIEWS | _LINEAR | _NORMS | _CLAMPS | _OTHERS
 
 
@@ -58,6 +59,8 @@ def _stretches(graph: Graph, grads: set[int]) -> Iterator[list[Op]]:
     stretch: list[Op] = []
     made: set[int] = set()
     for op in graph.ops:
+        if op.name in _CLEARS and op.inputs[0].storage in grads:
+            continue
         tensors = [value for value in op.inputs if value.ndim]
         is_known = base_name(op) in (_PER_TENSOR if tensors else _PER_TENSOR | _SCALAR_GLUE)
         reads_state = all(value.storage in lasting or value.storage in made for value in tensors)

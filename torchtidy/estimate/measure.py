@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
-import torch
-
 from torchtidy.analysis.pattern import Match
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.agreement import Disagreement, agreement
@@ -16,7 +14,6 @@ from torchtidy.estimate.listing import listing
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import exercise_of, module_of
 from torchtidy.estimate.trial import Trial
-from torchtidy.passes.rewrite import rewrite
 from torchtidy.timing.compare import Spread, compare
 from torchtidy.timing.timers import hardware_name, timer_for
 
@@ -47,8 +44,7 @@ class PassReplay:
 def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
     exercise, module = exercise_of(recipe), module_of(recipe)
     replay = PassReplay(listing(module, exercise.inputs))
-    with torch.set_grad_enabled(exercise.grad_enabled), exercise.modes():
-        rewritten = rewrite(module, exercise.inputs, only=[name])
+    rewritten = exercise.rewrite(module, name)
     if not rewritten.modified:
         reasons = dict.fromkeys(entry.detail for entry in rewritten.declined)
         replay.note = (
@@ -83,13 +79,18 @@ def replay_trial(run: Run, match: Match, budget_s: float) -> Timing:
 
 def timed(trial: Trial, budget_s: float) -> Timing:
     comparison = compare([trial.before, trial.after], timer_for(trial.device), budget_s)
+    before_s = comparison.time(0).median * trial.per_step
+    saving = comparison.saving().scaled(trial.per_step)
+    if trial.observed_s is not None:
+        missed_s, before_s = trial.observed_s - before_s, trial.observed_s
+        saving = Spread(saving.median + missed_s, saving.low + missed_s, saving.high + missed_s)
     return Timing(
         device=trial.device,
         hardware=hardware_name(trial.device),
         basis=trial.basis,
-        before_s=comparison.time(0).median * trial.per_step,
+        before_s=before_s,
         after_s=comparison.time(1).median * trial.per_step,
-        saving=comparison.saving().scaled(trial.per_step),
+        saving=saving,
         before=footprint(trial.before),
         after=footprint(trial.after),
     )

@@ -17,3 +17,4 @@ class Trial:
     device: str
     basis: str  # what is compared, such as "AdamW over 51 parameters of the recorded shapes"
     per_step: float = 1.0  # how many times a step does what one call does
+    observed_s: float | None = None  # per step: what `before` stands for took in the run itself, unprofiled

@@ -1,4 +1,4 @@
-"""A DataLoader over a TensorDataset, against taking each batch in one call."""
+"""A DataLoader that collates rows, against taking each batch in one call."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from torchtidy.analysis.loading import Wait
+from torchtidy.analysis.loading import Wait, draws_random_numbers
 from torchtidy.analysis.pattern import Match
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.trial import CannotReplay, Trial
 
-_BATCHES = 8
+_BATCHES = 4
 
 
 def build(run: Run, match: Match) -> Trial:
@@ -20,14 +20,16 @@ def build(run: Run, match: Match) -> Trial:
     assert loader is not None and size is not None
     if loader.batch_on_device:
         raise CannotReplay("the dataset is on the device")
-    rows = min(loader.columns[0].shape[0] // size, _BATCHES) * size
+    if not loader.batch:
+        raise CannotReplay("a batch holds no tensors")
     columns = [
-        torch.ones(rows, *column.shape[1:], dtype=getattr(torch, column.dtype)) for column in loader.columns
+        torch.ones(_BATCHES * size, *tensor.shape[1:], dtype=getattr(torch, tensor.dtype))
+        for tensor in loader.batch
     ]
     dataset = TensorDataset(*columns)
-    by_row = DataLoader(dataset, batch_size=size, shuffle=loader.shuffles)
+    by_row = DataLoader(dataset, batch_size=size, shuffle=not loader.is_sequential)
     by_batch: Iterable[Any]
-    if loader.shuffles:
+    if not loader.is_sequential or loader.is_subset or draws_random_numbers(run):
         by_batch = DataLoader(dataset, sampler=by_row.batch_sampler, batch_size=None)
     else:
         by_batch = list(zip(*(column.split(size) for column in columns), strict=True))
@@ -35,8 +37,9 @@ def build(run: Run, match: Match) -> Trial:
         before=_endless(by_row).__next__,
         after=_endless(by_batch).__next__,
         device="cpu",
-        basis=f"a batch of {size:,} rows collated, against taken in one call per column",
+        basis=f"the run's own wait for a batch of {size:,} rows, against taking it in one call per column",
         per_step=wait.fetches,
+        observed_s=wait.waited_s,
     )
 
 

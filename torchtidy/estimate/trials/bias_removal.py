@@ -34,6 +34,8 @@ def _with_and_without(op: Op) -> tuple[Callable[[], None], Callable[[], None]]:
         for name, given in op.args.items()
     }
     upstream = make_tensor(op.output)
+    # The input's gradient costs the same either way, and would only add noise.
+    arguments["input"] = arguments["input"].detach()
 
     def call(**changed: None) -> None:
         given = {**arguments, **changed}

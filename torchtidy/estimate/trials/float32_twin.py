@@ -21,7 +21,7 @@ def build(run: Run, match: Match) -> Trial:
 
     def step_in(dtype: str) -> Callable[[], None]:
         parts: list[Callable[[], object]] = [subgraph.callable(dtypes={"float64": dtype})]
-        parts += [replica(optimizer, weights, dtype=dtype).step for optimizer in optimizers]
+        parts += [replica(optimizer, run.dataflow(), weights, dtype=dtype).step for optimizer in optimizers]
 
         def step() -> None:
             for part in parts:

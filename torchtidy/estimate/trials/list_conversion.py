@@ -31,7 +31,7 @@ def build(run: Run, match: Match) -> Trial:
             per_step=in_step / len(tensors),
         )
     count = min(count, max(_MOST_NUMBERS // prod(row), 1))
-    arrays: list[Any] = [np.ones(row, dtype if hasattr(np, dtype) else "float32") for _ in range(count)]
+    arrays: list[Any] = [np.ones(row, largest.numpy_type) for _ in range(count)]
     return Trial(
         before=lambda: torch.tensor(arrays),
         after=lambda: torch.from_numpy(np.array(arrays)),

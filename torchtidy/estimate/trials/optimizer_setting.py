@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from torchtidy.analysis.facts import Optimizer
+from torchtidy.analysis.facts import Optimizer, Parameter
 from torchtidy.analysis.pattern import Match
 from torchtidy.analysis.run import Run
-from torchtidy.dataflow.gradients import parameter_ids
+from torchtidy.dataflow.gradients import is_tracked, parameter_ids
+from torchtidy.dataflow.graph import Graph
 from torchtidy.estimate.sandbox import free_bytes
 from torchtidy.estimate.trial import CannotReplay, Trial
 
@@ -20,7 +21,7 @@ def build(run: Run, match: Match) -> Trial:
     described, option, ops = match.details
     updated = parameter_ids(run.dataflow(), ops)
     changes = {"foreach": None, "fused": None, option: True}
-    before, after = replica(described, updated), replica(described, updated, settings=changes)
+    before, after = (replica(described, run.dataflow(), updated, settings=each) for each in ({}, changes))
     parameters = [parameter for group in before.param_groups for parameter in group["params"]]
     return Trial(
         before=before.step,
@@ -33,6 +34,7 @@ def build(run: Run, match: Match) -> Trial:
 
 def replica(
     described: Optimizer,
+    graph: Graph,
     updated: Collection[int] = (),
     *,
     settings: Mapping[str, Any] | None = None,
@@ -43,13 +45,14 @@ def replica(
     if kind is None:
         raise CannotReplay(f"{described.name} is not one of torch's optimizers")
     accepted = inspect.signature(kind).parameters
+    used_rows = _looked_up_rows(graph)
     groups = []
     for group in described.groups:
         chosen = [p for p in group.parameters if p.requires_grad and (not updated or p.object_id in updated)]
         if chosen:
             _check_room(chosen[0].device, sum(torch.Size(p.shape).numel() for p in chosen))
             options = {**group.settings, **(settings or {})}
-            tensors = [_with_gradient(p.shape, dtype or p.dtype, p.device) for p in chosen]
+            tensors = [_with_gradient(p, dtype or p.dtype, used_rows.get(p.object_id)) for p in chosen]
             groups.append(({name: options[name] for name in options if name in accepted}, tensors))
     if not groups:
         raise CannotReplay("the recorded step updated none of the optimizer's parameters")
@@ -65,7 +68,20 @@ def _check_room(device: str, elements: int) -> None:
         raise CannotReplay("there is not enough free memory for a second optimizer")
 
 
-def _with_gradient(shape: tuple[int, ...], dtype: str, device: str) -> torch.Tensor:
-    parameter = torch.randn(shape, dtype=getattr(torch, dtype), device=device, requires_grad=True)
+def _looked_up_rows(graph: Graph) -> dict[int | None, int]:
+    """For each embedding table that nothing else reads, how many of its rows get a gradient at most."""
+    rows = {}
+    for table in {op.args["weight"] for op in graph.named("embedding")}:
+        readers = [op for op in table.users if is_tracked(op)]
+        if all(op.name == "embedding" for op in readers):
+            rows[table.object_id] = sum(op.args["indices"].numel for op in readers)
+    return rows
+
+
+def _with_gradient(like: Parameter, dtype: str, used_rows: int | None) -> torch.Tensor:
+    parameter = torch.randn(like.shape, dtype=getattr(torch, dtype), device=like.device, requires_grad=True)
     parameter.grad = torch.randn_like(parameter)
+    if used_rows is not None:
+        # The other rows' state stays at zero, whose square root takes a CPU several times as long.
+        parameter.grad[used_rows:] = 0
     return parameter
