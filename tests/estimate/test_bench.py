@@ -23,8 +23,10 @@ def smallest_cases(monkeypatch):
 @pytest.mark.parametrize("name", passes())
 def test_every_pass_has_a_benchmark_that_runs_and_agrees(name, device, smallest_cases):
     (result,) = torchtidy.bench(name, device=device).results
-    assert result.check in ("exact", "close", "rounding"), result.note
-    if name != "create-on-device" or device != "cpu":
+    if name == "create-on-device" and device == "cpu":
+        assert "copies 0 bytes instead of" in result.note
+    else:
+        assert result.check in ("exact", "close", "rounding"), result.note
         assert result.eager.total_s > 0 and result.rewritten.ops > 0
         assert bool(result.eager.kernels) == (device == "cuda")
 

@@ -87,7 +87,7 @@ def test_the_keyboard_reaches_the_fix_and_the_benchmark(visit):
         pytest.fail(f"Tab never reaches {label}")
 
     tab_to("Copy the fix")
-    page.get_by_text("Copied").wait_for()
+    page.get_by_text("Copied", exact=True).wait_for()
     assert page.evaluate("navigator.clipboard.readText()") == "joined = x"
     tab_to("Benchmark of the pass")
     assert "not measured on CUDA" in page.inner_text("#bench-split-cat:visible")

@@ -24,10 +24,10 @@ def test_the_benchmark_shows_its_cases_its_command_and_whether_a_gpu_ran_it():
     report = full_summary()
     benchmark = markdown.render(report).partition('id="bench-split-cat"')[2]
     page = MarkdownIt().enable("table").render(benchmark)
-    assert all(f"<td>{case.name}</td>" in page for case in passes()["split-cat"].cases())
+    assert all(f">{case.name}</td>" in page for case in passes()["split-cat"].cases())
     assert "torchtidy bench split-cat --device cuda" in benchmark
     assert "not measured on CUDA" in benchmark
-    report.findings[0].benchmark.on_cuda = True
+    report.findings[0].benchmark.on_cuda = report.findings[0].benchmark.checked = True
     assert "not measured on CUDA" not in markdown.render(report)
 
 

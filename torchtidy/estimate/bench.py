@@ -26,7 +26,6 @@ from torchtidy.estimate.subgraph import Exercise, exercise_of, module_of
 from torchtidy.estimate.trial import CannotReplay
 from torchtidy.passes.base import Case
 from torchtidy.passes.registry import select_passes
-from torchtidy.passes.rewrite import rewrite
 from torchtidy.passes.tracing import tracing
 from torchtidy.report import stored
 from torchtidy.report.benchmarks import Benchmarks, CaseResult, Kernel, Side
@@ -41,7 +40,7 @@ _TIMING_S = 0.7  # for each comparison
 class _Job:
     pass_name: str
     case: str
-    prepare: Callable[[], tuple[fx.GraphModule, Exercise]]
+    prepare: Callable[[str], tuple[fx.GraphModule, Exercise]]  # for a device
 
 
 def bench(
@@ -56,15 +55,13 @@ def bench(
     chosen = select_passes(passes or None)
     if shapes is None:
         jobs = [
-            _Job(each.name, case.name, partial(_traced, case, where))
-            for each in chosen
-            for case in each.cases()
+            _Job(each.name, case.name, partial(_traced, case)) for each in chosen for case in each.cases()
         ]
     else:
-        jobs = list(_finding_jobs(os.fspath(shapes), [each.name for each in chosen], where))
+        jobs = list(_finding_jobs(os.fspath(shapes), [each.name for each in chosen]))
     with sandbox(where):
         progress = tqdm(jobs, "torchtidy: benchmarks", unit="case", leave=False, delay=1, disable=None)
-        results = [_result(job, compile) for job in progress]
+        results = [_result(job, where, compile) for job in progress]
     return Benchmarks(results, hardware=hardware_name(where), torch_version=str(torch.__version__))
 
 
@@ -84,11 +81,11 @@ def _usable(device: str) -> str:
     return str(where)
 
 
-def _finding_jobs(shapes: str, names: Sequence[str], device: str) -> Iterator[_Job]:
+def _finding_jobs(shapes: str, names: Sequence[str]) -> Iterator[_Job]:
     if not (shapes.endswith(".json") or os.path.exists(shapes)):
         if len(names) != 1:
             raise TorchtidyError("name the one pass that these shapes are for")
-        yield _Job(names[0], "your shapes", partial(_recorded, Recipe.decode(shapes), device))
+        yield _Job(names[0], "your shapes", partial(_recorded, Recipe.decode(shapes)))
         return
     if not os.path.exists(shapes):
         raise TorchtidyError(f"{shapes} does not exist: give the report of the run, saved as .json")
@@ -103,7 +100,7 @@ def _finding_jobs(shapes: str, names: Sequence[str], device: str) -> Iterator[_J
     for finding in findings:
         place = f"{os.path.basename(finding.file)}:{finding.line}" if finding.file else finding.pattern
         recipe = Recipe.decode(finding.subgraph or "")
-        yield _Job(finding.fix_pass or "", place, partial(_recorded, recipe, device))
+        yield _Job(finding.fix_pass or "", place, partial(_recorded, recipe))
 
 
 def _recorded(recipe: Recipe, device: str) -> tuple[fx.GraphModule, Exercise]:
@@ -124,10 +121,12 @@ def _traced(case: Case, device: str) -> tuple[fx.GraphModule, Exercise]:
     return module, Exercise(inputs, device, gets_gradient=case.backward, grad_enabled=case.backward)
 
 
-def _result(job: _Job, with_inductor: bool) -> CaseResult:
+def _result(job: _Job, device: str, with_inductor: bool) -> CaseResult:
     result = CaseResult(pass_name=job.pass_name, case=job.case)
     try:
-        _fill(result, *job.prepare(), with_inductor)
+        _fill(result, *job.prepare(device), with_inductor)
+        if result.rewritten is None and result.note is None:
+            result.note = _on_a_second_device(job) or f"not applied: nothing to rewrite on {device}"
     except Disagreement as problem:
         result.check, result.note = "failed", str(problem)
     except (CannotReplay, RuntimeError, AttributeError, LookupError) as error:
@@ -135,18 +134,27 @@ def _result(job: _Job, with_inductor: bool) -> CaseResult:
     return result
 
 
+def _on_a_second_device(job: _Job) -> str | None:
+    """A pass about copies to a device has work only where there is one, and `meta` always is."""
+    module, exercise = job.prepare("meta")
+    rewritten = exercise.rewrite(module, job.pass_name)
+    if not rewritten.modified:
+        return None
+    before, after = (footprint(exercise.callable(each.forward)) for each in (module, rewritten.graph_module))
+    return (
+        f"needs --device cuda to be timed. On the meta device it goes from {before.ops} to {after.ops} "
+        f"ops, and copies {after.copied_bytes:,} bytes instead of {before.copied_bytes:,}"
+    )
+
+
 def _fill(result: CaseResult, module: fx.GraphModule, exercise: Exercise, with_inductor: bool) -> None:
-    with torch.set_grad_enabled(exercise.grad_enabled), exercise.modes():
-        rewritten = rewrite(module, exercise.inputs, only=[result.pass_name])
+    rewritten = exercise.rewrite(module, result.pass_name)
     modules = [module]
     if rewritten.modified:
         result.check = agreement(module, rewritten.graph_module, exercise)
         modules.append(rewritten.graph_module)
-    else:
-        reason = next(
-            (entry.detail for entry in rewritten.declined), f"nothing to rewrite on {exercise.device}"
-        )
-        result.note = f"not applied: {reason}"
+    elif rewritten.declined:
+        result.note = f"not applied: {rewritten.declined[0].detail}"
     sides = _sides(modules, exercise)
     result.eager, result.rewritten = sides[0], sides[1] if rewritten.modified else None
     if with_inductor:

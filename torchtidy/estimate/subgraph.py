@@ -15,6 +15,7 @@ from torch import fx
 from torchtidy.dataflow.graph import Graph, Op, UnknownNumber
 from torchtidy.estimate.recipe import Call, Edit, Recipe
 from torchtidy.estimate.trial import CannotReplay
+from torchtidy.passes.rewrite import Rewrite, rewrite
 from torchtidy.passes.spelling import call_for
 
 _RETURNS_A_LIST = re.compile(r"split|chunk|unbind|^_foreach_.*[^_]$|^meshgrid$|^broadcast_tensors$")
@@ -38,6 +39,10 @@ class Exercise:
         if self.autocast is None or self.device == "meta":
             return nullcontext()
         return torch.autocast(torch.device(self.device).type, getattr(torch, self.autocast))
+
+    def rewrite(self, module: fx.GraphModule, pass_name: str) -> Rewrite:
+        with torch.set_grad_enabled(self.grad_enabled), self.modes():
+            return rewrite(module, self.inputs, only=[pass_name])
 
     @property
     def has_backward(self) -> bool:

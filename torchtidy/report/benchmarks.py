@@ -130,8 +130,8 @@ class Benchmarks:
             ):
                 if rows:
                     blocks.append(table([list(map(text, row)) for row in rows], headers))
-            blocks += [text(f"{result.case}: {result.note}") for result in results if result.note]
-        return "\n\n".join(blocks)
+            blocks.append("\n".join(f"- {text(f'{it.case}: {it.note}')}" for it in results if it.note))
+        return "\n\n".join(filter(None, blocks))
 
 
 def _time_rows(result: CaseResult, compiled: bool) -> list[list[str]]:
