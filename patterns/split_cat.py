@@ -4,9 +4,10 @@ from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.split_cat_fix import bypassing_code, merging_code
 from torchtidy.dataflow.components import components
-from torchtidy.dataflow.graph import Op
+from torchtidy.dataflow.graph import Graph, Op
 from torchtidy.dataflow.regions import describe, in_order
 from torchtidy.dataflow.split_cat import Rejoined, Unjoined, find_rejoined, find_unjoined
+from torchtidy.dataflow.view_gradients import addends
 from torchtidy.dataflow.views import CUTS
 
 
@@ -28,8 +29,8 @@ class SplitCat(Pattern):
 
     ## Fix
 
-    Take the result as a view of the tensor that was split. It then shares memory with that tensor, so add
-    `.clone()` if either is changed in place later.
+    Take the result as a view of the tensor that was split. It then shares memory with that tensor, so it
+    needs a `.clone()` if either is changed in place later.
 
     ```python
     grid = x.unflatten(1, (-1, 16))
@@ -50,24 +51,32 @@ class SplitCat(Pattern):
         ]
         for chain in components([each for each in found if not each.obstacle], lambda each: each.ops):
             ops = in_order(op for each in chain for op in each.ops)
-            lead = chain[0]
-            yield _rejoined(lead, ops) if isinstance(lead, Rejoined) else _unjoined(lead, ops)
+            lead = next((each for each in chain if _takes_parts_back(each)), chain[0])
+            yield _rejoined(lead, ops, graph) if isinstance(lead, Rejoined) else _unjoined(lead, ops)
+
+
+def _takes_parts_back(found: Rejoined | Unjoined) -> bool:
+    return isinstance(found, Unjoined) and all(
+        len(portion.views) == 1 for _, portion in found.pieces.values()
+    )
 
 
 def _is_round_trip(found: Rejoined) -> bool:
-    has_merge = any(len(run.parts) > 1 for runs in found.runs.values() for run in runs)
-    return any(op.name in CUTS for op in found.ops) and (has_merge or len(found.ops) > 4)
+    """A join of one whole tensor is only a copy, which may well be meant."""
+    return any(op.name in CUTS for op in found.ops) and any(len(join.parts) > 1 for join in found.runs)
 
 
-def _rejoined(found: Rejoined, ops: list[Op]) -> Match:
+def _rejoined(found: Rejoined, ops: list[Op], graph: Graph) -> Match:
     join, runs = max(found.runs.items(), key=lambda item: len(item[0].parts) - len(item[1]))
     merged = [run for run in runs if run.view]
     base = next(run.view.base for run in merged if run.view)
     names = " and ".join(dict.fromkeys(f"`{each.op.name}`" for each in found.runs))
     count = sum(len(run.parts) for run in merged)
     return Match(
-        message=f"A {describe(base)} tensor is cut up, and {count:,} pieces are copied together again by {names}.",
-        fix=merging_code(found),
+        message=f"A {describe(base)} tensor is cut up, and {count:,} pieces are put "
+        f"together again by {names}.",
+        fix=merging_code(found, graph),
+        safety="close" if base.requires_grad and addends(base, found.merged) > 2 else None,
         ops=ops,
         site=join.op.site,
     )

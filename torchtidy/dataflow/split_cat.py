@@ -27,6 +27,10 @@ class Rejoined:
     obstacle: str | None = None
     others: dict[Value, View] = field(default_factory=dict)  # pieces of those splits that are still needed
 
+    @property
+    def merged(self) -> dict[Op, list[list[Value]]]:
+        return {join.op: [run.parts for run in runs] for join, runs in self.runs.items()}
+
 
 class Portion(NamedTuple):
     """A stretch of a join's result, as views of the tensors that went in."""
@@ -162,10 +166,12 @@ def _with_loose_cuts(join: Join, runs: list[Run], views: Views) -> list[Run]:
     """Also take over many separate slices of one tensor, each of which fills a whole gradient for it."""
     loose: dict[Value, list[int]] = {}
     for position, (parts, view) in enumerate(runs):
-        op, source = parts[0].producer, source_of(parts[0])
-        if view is None and op and source and op.name in CUTS - SPLITTERS and source.requires_grad:
-            if source in views.of(parts[0]) and parts[0].numel != 0 and parts[0].users == [join.op]:
-                loose.setdefault(source, []).append(position)
+        part = parts[0]
+        op, source = part.producer, source_of(part)
+        if view or not (op and source) or op.name not in CUTS - SPLITTERS:
+            continue
+        if source.requires_grad and source in views.of(part) and part.users == [join.op]:
+            loose.setdefault(source, []).append(position)
     for source, positions in loose.items():
         pieces = [views.of(runs[position].parts[0])[source] for position in positions]
         if len(pieces) >= _FEWEST_LOOSE_CUTS and any(are_apart(pieces, dim) for dim in range(source.ndim)):

@@ -10,7 +10,18 @@ from typing import NamedTuple
 
 from torchtidy.dataflow.graph import Op, Size, Value
 from torchtidy.dataflow.view_steps import steps_for
-from torchtidy.dataflow.views import Stride, View, Views, Walk, at_most, coalesced, divided, grouped, plain
+from torchtidy.dataflow.views import (
+    Stride,
+    View,
+    Views,
+    Walk,
+    at_most,
+    coalesced,
+    divided,
+    grouped,
+    plain,
+    source_of,
+)
 
 _FIXED_DIMS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
 JOINS = ("cat", "concat", "concatenate", "stack", *_FIXED_DIMS)
@@ -57,14 +68,7 @@ class _Strip(NamedTuple):
 
 
 def merge_parts(join: Join, views: Views) -> list[Run]:
-    filled = {part.storage for part in join.parts if part.numel != 0 and part.requires_grad}
-    parts = [
-        part
-        for part in join.parts
-        if part.numel != 0
-        or part.dtype != join.op.output.dtype
-        or (part.requires_grad and part.storage not in filled)
-    ]
+    parts = _without_empties(join)
     runs: list[Run] = []
     position = 0
     while position < len(parts):
@@ -76,6 +80,25 @@ def merge_parts(join: Join, views: Views) -> list[Run]:
         for strip in _merged(join, span, base, views):
             runs += _runs(join, strip, views, is_whole=len(strip.parts) == len(parts))
     return runs
+
+
+def _without_empties(join: Join) -> list[Value]:
+    """An empty part stays only if it decides the dtype, or is how its base gets a gradient."""
+    if all(part.numel != 0 for part in join.parts):
+        return join.parts
+    filled = [part for part in join.parts if part.numel != 0]
+    if all(part.dtype != join.op.output.dtype for part in filled):
+        return join.parts
+    reached = {_root(part) for part in filled if part.requires_grad}
+    return [
+        part for part in join.parts if part.numel != 0 or (part.requires_grad and _root(part) not in reached)
+    ]
+
+
+def _root(value: Value) -> Value:
+    while (source := source_of(value)) is not None:
+        value = source
+    return value
 
 
 def _longest_span(parts: list[Value], first: int, views: Views) -> tuple[list[Value], Value]:
@@ -98,7 +121,7 @@ def _runs(join: Join, strip: _Strip, views: Views, *, is_whole: bool) -> list[Ru
         ):
             walk = coalesced((*merged[0].outer, *merged[0].inner))
             view = View(base, merged[0].starts, walk, join.shape(sum(map(join.extent, parts))))
-            is_worth_it = is_whole or len(parts) >= _FEWEST_TO_COPY_TWICE or not view.needs_copy
+            is_worth_it = is_whole or len(parts) >= _FEWEST_TO_COPY_TWICE or view.strides is not None
             if is_worth_it and steps_for(view) is not None:
                 return [Run(parts, view)]
     return [Run([part], None) for part in parts]

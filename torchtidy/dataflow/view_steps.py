@@ -80,7 +80,8 @@ def _shared(first: Sequence[Size], second: Sequence[Size]) -> int:
 def _slice(dim: int, size: Size, start: Size, count: Size, step: Size) -> list[Step]:
     if (start, count) == (0, size):
         return []
-    return [Step("slice", (dim, start, plain(start + (count - 1) * step + 1), step))]
+    end = plain(start + (count - 1) * step + 1)
+    return [Step("slice", (dim, start, None if end == size else end, step))]
 
 
 def _reorder(order: list[int]) -> Step:

@@ -7,6 +7,7 @@ across a `reshape` that had to copy.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from torchtidy.dataflow.regions import RESHAPES, TRANSPOSES, permutation
 SPLITTERS = SPLITS | {"unbind", "dsplit", "unsafe_split_with_sizes"}
 CUTS = SPLITTERS | {"select", "slice", "narrow"}
 _KEEP_THE_ORDER = RESHAPES | {"alias", "clone", "contiguous", "ravel"}
+_SPLIT_DIMS = {"vsplit": 0, "hsplit": 1, "dsplit": 2}
 _MOVES = frozenset({"movedim", "moveaxis"})
 _NEAREST_BASES = 6  # kept for each value, beside the farthest
 _OPEN_END = 2**62
@@ -63,13 +65,15 @@ class View(NamedTuple):
         return view._replace(starts=view.starts[:dim] + view.starts[dim + 1 :], walk=walk)
 
     @property
-    def needs_copy(self) -> bool:
-        """Whether no strides can show these elements of the base in this shape."""
+    def strides(self) -> list[Size] | None:
+        """In the base's memory. None where no strides can show these elements in this shape."""
         memory = coalesced(
             Stride(0, each.count, each.step * self.base.stride[each.dim]) for each in self.walk
         )
         groups = grouped(memory, self.shape)
-        return groups is None or any(len(group) > 1 for group in groups)
+        if groups is None or any(len(group) > 1 for group in groups):
+            return None
+        return [group[0].step if group else 1 for group in groups]
 
 
 def plain(size: Size) -> Size:
@@ -219,8 +223,15 @@ def _cuts(op: Op) -> list[tuple[int, Axis]]:
     source = op.args["self"]
     if 0 in source.shape or (op.name == "tensor_split" and len(op.inputs) > 1):
         return []
-    if op.name in SPLITTERS - SPLITS - {"unbind"}:
-        return cuts(Op("split", {"dim": 2, **op.args}, op.outputs))
+    if op.name in SPLITTERS - {"unbind"} and not isinstance(op.args.get("indices"), list):
+        # These pieces always tile the dim, also where their symbolic sizes do not visibly add up to it.
+        dim = op.args.get("dim", _SPLIT_DIMS.get(op.name)) % source.ndim
+        lengths = [piece.shape[dim] for piece in op.outputs]
+        return [
+            (dim, Axis(plain(start), n)) for start, n in zip(accumulate([0, *lengths]), lengths, strict=False)
+        ]
+    if op.name == "dsplit":
+        return cuts(Op("tensor_split", {"dim": 2, **op.args}, op.outputs))
     if found := cuts(op):
         return [] if found[0][1].is_dynamic else found
     if op.name not in ("slice", "narrow") or len(op.inputs) > 1 or op.args.get("step", 1) != 1:

@@ -12,6 +12,7 @@ from torchtidy import compat
 from torchtidy.errors import unknown_name
 from torchtidy.passes.fallback import sharing
 from torchtidy.passes.handlers import leaving_modes_on_error
+from torchtidy.passes.integers import integer_inputs, while_integers_hold, with_integers
 from torchtidy.passes.lift import example_of
 from torchtidy.passes.lower import CONSTANT_PREFIX
 from torchtidy.passes.registry import select_passes
@@ -75,15 +76,21 @@ class Compiler:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.rewrites = Rewrites()
+        self.may_retrace = False
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         result = self._rewrite(gm, example_inputs)
         compiled: Callable[..., Any] = result.graph_module.forward
         if self.options.backend is not None:
-            if indexes_with_tensor(result.graph_module):
+            if self.may_retrace and indexes_with_tensor(result.graph_module):
                 raise Retrace
             _declare_constants(result.graph_module)
             compiled = compat.compiler_named(self.options.backend)(result.graph_module, example_inputs)
+        elif integers := integer_inputs(gm, example_inputs):
+            special = self._rewrite(with_integers(gm, integers), example_inputs)
+            if len(special.applied) > len(result.applied) and not special.writes_inputs:
+                general = gm.forward if result.writes_inputs else compiled
+                result, compiled = special, while_integers_hold(special.graph_module.forward, general, integers)
         self.rewrites.graphs += 1
         self.rewrites.applied += result.applied
         self.rewrites.declined += result.declined

@@ -14,6 +14,7 @@ from torchtidy.errors import TorchtidyError
 from torchtidy.passes.base import Declined, Matched, NotFaster, Pass
 from torchtidy.passes.editor import Editor
 from torchtidy.passes.fallback import with_fallback
+from torchtidy.passes.integers import with_integers
 from torchtidy.passes.lift import Lifted, frames_of, lift
 from torchtidy.passes.liveness import Edits
 from torchtidy.passes.lower import lower
@@ -84,8 +85,10 @@ def rewrite(
         raise TorchtidyError(f"example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
     chosen = select_passes(only, disable)
     with compat.without_dispatch_modes():
-        result = _Rewriter(gm, example_inputs, exact, allow_random).run(chosen)
-    if result.modified and not _is_guarded(gm):
+        result = _Rewriter(with_integers(gm, {}), example_inputs, exact, allow_random).run(chosen)
+    if not result.modified:
+        result.graph_module = gm
+    elif not _is_guarded(gm):
         result.graph_module = with_fallback(result.graph_module, gm, example_inputs, result.writes_inputs)
     return result
 

@@ -8,12 +8,14 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.dataflow.layout import is_contiguous, same_strides
 from torchtidy.dataflow.regions import TRANSPOSES, sole_reader
 from torchtidy.dataflow.split_cat import Recut, Rejoined, Unjoined, find_recut, find_rejoined, find_unjoined
+from torchtidy.dataflow.view_gradients import addends, gradient_sources
 from torchtidy.dataflow.views import View
 from torchtidy.passes.base import Case, Declined, Pass
 from torchtidy.passes.split_cat_cost import may_lose
-from torchtidy.passes.split_cat_emit import by_base, contiguous_strides, cut_once, joined, reshaped, take
+from torchtidy.passes.split_cat_emit import by_base, cut_once, joined, reshaped, take
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
@@ -24,15 +26,16 @@ class SplitCat(Pass[Rejoined | Unjoined | Recut]):
 
     ## Rewrites
 
-    - Pieces from `split`, `chunk`, `tensor_split`, `unbind`, `narrow` or indexing that a `cat` or `stack` puts
-      side by side become one view. They may be reshaped or transposed on the way, joined on another dim, and
-      mixed with other tensors. If that view is the whole join, the join goes.
+    - Pieces from `split`, `chunk`, `tensor_split`, `unbind`, `narrow` or indexing that a `cat` or `stack`
+      puts side by side become one view. They may be reshaped or transposed on the way, joined on another dim,
+      and mixed with other tensors. If that view is the whole join, the join goes.
+    - Many separate slices that go into one join, in any order, become one split.
     - Pieces cut from a join, along its dim, are taken from the tensors that went in.
     - A split of a split becomes one split, a split into one piece goes, and pieces of size 1 that are all
       squeezed become an `unbind`.
 
-    A result is still copied, once, where a caller or an in-place op could tell a view from a copy. Values keep
-    their bits, but where three or more gradients meet in one element, they may be summed in another order.
+    A result is still copied, once, where a caller or an in-place op could tell a view from a copy. Values
+    keep their bits, but where three or more gradients meet in one element, their order can change.
 
     ## Declines
 
@@ -78,8 +81,7 @@ def _merge(match: Rejoined, edit: Editor) -> None:
         if run.view
     }
     wanted.update(match.others.items())
-    merged = {join.op: [run.parts for run in runs] for join, runs in match.runs.items()}
-    views = _cut(edit, match.ops, wanted, merged)
+    views = _cut(edit, match.ops, wanted, match.merged)
     others = {piece: _replace_piece(edit, piece, views[piece]) for piece in match.others}
     for join, runs in sorted(match.runs.items(), key=lambda item: item[0].op.index):
         edit.before(join.op)
@@ -121,10 +123,7 @@ def _cut(
 
 def _with_exact_gradient(edit: Editor, base: Value, merged: Mapping[Op, list[list[Value]]]) -> Value:
     """A slice of everything, whose backward gathers one contiguous gradient as that of a split does."""
-    from torchtidy.passes.split_cat_gradients import addends
-    from torchtidy.passes.substitution import same_strides
-
-    may_be_channels_last = base.ndim > 3 and not same_strides(base, contiguous_strides(base))
+    may_be_channels_last = base.ndim > 3 and not is_contiguous(base)
     if may_be_channels_last or addends(base, merged) > 2:
         edit.inexact()
     return edit.call("narrow", base, 0, 0, base.shape[0]) if base.ndim else base
@@ -141,10 +140,8 @@ def _replace_piece(edit: Editor, piece: Value, view: View) -> Value:
 
 
 def _laid_out(edit: Editor, old: Value, new: Value) -> Value:
-    """A view with other strides is kept only where that cannot slow its readers or make each of them copy it."""
-    from torchtidy.passes.substitution import same_strides
-
-    if same_strides(old, new) or not same_strides(old, contiguous_strides(old)):
+    """Keeps other strides only where they cannot slow the readers, or make each of them copy."""
+    if same_strides(old, new) or not is_contiguous(old):
         return new
     strides = [edit.graph.hint(step) for size, step in zip(new.shape, new.stride, strict=True) if size != 1]
     has_only_gaps = strides[-1] == 1 and strides == sorted(strides, reverse=True)
@@ -192,9 +189,7 @@ def _bypass(match: Unjoined, edit: Editor) -> None:
 
 
 def _gradients_would_differ(match: Unjoined, edit: Editor) -> bool:
-    """Through a join, every input gets a gradient as soon as one piece does. Without it, one could get None."""
-    from torchtidy.passes.split_cat_gradients import gradient_sources
-
+    """Through a join, every input gets a gradient once any piece does. Without it, one could get None."""
     if not all(part.requires_grad for part in match.join.parts):
         return True
     sources = edit.graph.shared(gradient_sources)

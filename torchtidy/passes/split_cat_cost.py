@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from torchtidy.dataflow.graph import Graph, Op, Value
+from torchtidy.dataflow.layout import same_strides
 from torchtidy.dataflow.regions import is_view
 from torchtidy.dataflow.views import CUTS, SPLITTERS
 
@@ -27,17 +28,11 @@ def may_lose(edit: Editor) -> bool:
         old
         for old, new in edit.edits.replaced.items()
         if old.storage != new.storage
-        and (new.storage not in fresh or graph.writers(old) or not _same_strides(old, new))
+        and (new.storage not in fresh or graph.writers(old) or not same_strides(old, new))
     ]
     if _copied(graph, after) + _bytes(graph, copied_again) > _copied(graph, before):
         return True
     return _cost(graph, after) > _cost(graph, before) + _NEGLIGIBLE
-
-
-def _same_strides(first: Value, second: Value) -> bool:
-    from torchtidy.passes.substitution import same_strides
-
-    return same_strides(first, second)
 
 
 def _bytes(graph: Graph, values: Iterable[Value]) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING, TypeVar
 
@@ -30,7 +29,7 @@ def by_base(wanted: Mapping[K, View]) -> dict[Value, dict[K, View]]:
 def cut_once(edit: Editor, wanted: Mapping[K, View]) -> dict[K, View]:
     """Split one base so that each view lies in a piece of its own, and give them as views of those pieces.
 
-    Backward joins the pieces of a split in one go, while each separate slice fills a gradient for the whole base.
+    Backward joins the pieces of a split in one go, while each slice fills a gradient for the whole base.
     """
     found = dict(wanted)
     base = next(iter(wanted.values())).base
@@ -82,19 +81,12 @@ def joined(edit: Editor, join: Join, parts: Sequence[Value]) -> Value:
     return lifted[0] if len(lifted) == 1 else edit.call("cat", lifted, join.dim)
 
 
-def contiguous_strides(value: Value) -> Value:
-    strides, step = [], 1
-    for size in reversed(value.shape):
-        strides.append(step)
-        step *= size
-    return replace(value, stride=tuple(reversed(strides)))
-
-
 def _apply(edit: Editor, value: Value, steps: Iterable[Step]) -> Value:
     for name, args in steps:
         if name == "slice" and args[-1] == 1 and not isinstance(value.shape[args[0]], int):
             # `slice` would clamp its bounds, and the size would no longer read as the one that it replaces.
-            name, args = "narrow", (args[0], args[1], args[2] - args[1])
+            dim, start, end, _ = args
+            name, args = "narrow", (dim, start, (value.shape[dim] if end is None else end) - start)
         value = edit.call(name, value, *args)
     return value
 

@@ -1,0 +1,75 @@
+"""Sizes and indices that are not plain ints."""
+
+import operator
+from enum import IntEnum
+
+import numpy as np
+import pytest
+import torch
+from torch import fx
+
+import torchtidy
+from tests.support.equivalence import assert_same
+from tests.support.split_cat import tensors
+from torchtidy.passes.equivalence import difference, observe
+
+
+class Layout(IntEnum):
+    FEATURES = 1
+    WIDTH = 4
+
+
+class Position:
+    def __index__(self):
+        return 1
+
+
+def by_position(x):
+    pieces = x.split(Layout.WIDTH, Layout.FEATURES)
+    return torch.cat([pieces[0], pieces[Position()], pieces[-1]], Layout.FEATURES).sin()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        by_position,
+        lambda x: torch.cat(x.split([np.int64(5), np.int32(7)], 1), 1).sin(),
+        lambda x: torch.stack(x.chunk(np.int64(2) * 2, dim=np.int64(1)), 1).sin(),
+    ],
+)
+def test_constants_are_read_as_ints(function):
+    assert_same(function, *tensors((4, 12)), applied="split-cat")
+
+
+def test_a_graph_may_hold_numpy_integers():
+    graph = fx.Graph()
+    split = graph.call_function(torch.split, (graph.placeholder("x"), [np.int64(4)] * 3, 1))
+    pieces = [graph.call_function(operator.getitem, (split, at)) for at in np.arange(3)]
+    graph.output(graph.call_function(torch.cat, (pieces, 1)))
+    (x,) = tensors((4, 12))
+    result = torchtidy.rewrite(fx.GraphModule({}, graph), [x])
+    assert result.modified and torch.equal(result.graph_module(x), x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, size: torch.cat([x[:, :size], x[:, size : 2 * size]], 1).sin() / size,
+        lambda x, size: torch.cat(torch.split(x, [size, size, 12 - 2 * size], 1)[1:], 1).sin(),
+    ],
+)
+def test_a_numpy_input_is_rewritten_for_its_value_and_right_for_any_other(function):
+    fast = torchtidy.optimize(function)
+    for size in np.array([4, 3, 4]):
+        inputs = [*tensors((4, 12)), size]
+        assert difference(observe(function, inputs), observe(fast, inputs)) is None
+    assert [entry.name for entry in fast.rewrites.applied] == ["split-cat"]
+
+
+def test_a_size_that_the_graph_changes_is_not_fixed():
+    def function(x, size):
+        size.add_(1)
+        return torch.cat(x.split([size, size, size], 1)[:2], 1).sin()
+
+    inputs = [*tensors((4, 12)), torch.tensor(3)]
+    assert difference(observe(function, inputs), observe(torchtidy.optimize(function), inputs)) is None
