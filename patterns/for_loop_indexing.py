@@ -5,22 +5,22 @@ import numpy as np
 
 from torchtidy.analysis.indexing_loops import IndexingLoop, indexing_loops
 from torchtidy.analysis.pattern import Match, Pattern
-from torchtidy.analysis.repeated_work import BASIS, SYMPTOMS, HandEdit, fix_for, graph_break, match_of, op_names
+from torchtidy.analysis.ragged_loops import ragged_loops
+from torchtidy.analysis.repeated_work import BASIS, SYMPTOMS, fix_for, graph_break, match_of, op_names
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.trace_loops import TraceLoop, find_trace_loops, trace_saving_s
 from torchtidy.dataflow.lane_cost import lane_cost, overhead_s
 from torchtidy.dataflow.lane_names import source_names
 from torchtidy.dataflow.likeness import Likeness
-from torchtidy.dataflow.regions import describe
+from torchtidy.dataflow.regions import describe, in_order
 
 _BATCH = """\
 # Drop the loop and its index, and give the loop's dim to the ops: f(x[i]) becomes f(x), with each dim one further on.
 # Nested loops broadcast, as in f(x[:, None], y[None]). Where an op takes no batch, vmap does it:
 results = torch.vmap(one_iteration)(x)"""
-_MASK = """\
-# Work at full length, and mask what lies past each row's end.
-mask = torch.arange(x.size(1), device=x.device) < lengths[:, None]
-means = (x * mask[..., None]).sum(1) / lengths[:, None]  # for x[i, : lengths[i]].mean(0)"""
+_WHERE = """\
+# Compute both sides of the `if` for all rows at once, and choose between them.
+results = torch.where(condition, one_side(x), other_side(x))"""
 _COLLECT = """\
 # Keep the state in a variable and the results in a list, and join them once.
 states = []
@@ -81,20 +81,21 @@ class ForLoopIndexing(Pattern):
     def check(self, run: Run) -> Iterator[Match]:
         if run.graph is None:
             yield from _in_trace(run)
-        else:
-            yield from (_batchable(loop) if loop.lanes else _stepwise(loop) for loop in indexing_loops(run.graph))
+            return
+        for loop in indexing_loops(run.graph):
+            yield _stepwise(loop) if loop.is_recurrence else _batchable(loop)
+        yield from (loop.match(run.graph) for loop in run.graph.shared(ragged_loops) if not loop.is_split)
 
 
 def _batchable(loop: IndexingLoop) -> Match:
-    verb = "writes" if any(lanes.stores for lanes in loop.lanes) else "reads"
     count, work = max(lanes.count for lanes in loop.lanes), op_names(loop.lanes)
-    fixes = dict.fromkeys(fix_for(lanes, _BATCH) for lanes in loop.lanes)
+    fixes = [_WHERE] if loop.branches else list(dict.fromkeys(fix_for(each, _BATCH) for each in loop.lanes))
     selects = [op for group in loop.selects for op in group.ops]
     return match_of(
         loop.lanes,
-        message=f"A loop {verb} a {describe(loop.largest)} tensor piece by piece, in {count:,} independent "
-        f"iterations{f' of {work}' if work else ''}.",
-        fix="\n".join([*list(fixes)[:3], *([_unbind(loop)] if selects else [])]),
+        message=f"A loop {'writes' if loop.written else 'reads'} a {describe(loop.largest)} tensor piece by piece, "
+        f"in {count:,} independent iterations{f' of {work}' if work else ''}.",
+        fix="\n".join([*fixes[:3], *([_unbind(loop)] if selects and not loop.branches else [])]),
         more=selects,
         site=loop.site,
         modelled_s=sum(lane_cost(lanes).saving_s for lanes in loop.lanes) + overhead_s(selects, loop.graph),
@@ -102,34 +103,22 @@ def _batchable(loop: IndexingLoop) -> Match:
 
 
 def _stepwise(loop: IndexingLoop) -> Match:
-    """A loop that no pass batches: its rows differ in length, or each step needs the one before."""
+    """A loop that has to stay, as a rule because each step needs the one before."""
     selects = [op for group in loop.selects for op in group.ops]
-    count, shape = max(len(group.ops) for group in loop.selects), describe(loop.largest)
-    if loop.ragged:
-        return Match(
-            message=f"A loop takes {count:,} rows of different lengths from a {shape} tensor, one at a time.",
-            fix=_MASK,
-            ops=loop.body,
-            site=loop.site,
-            count=count,
-            modelled_s=overhead_s(loop.body, loop.graph),
-            basis=BASIS,
-            trial="batched_by_hand",
-            details=HandEdit(padded=loop.ragged),
-            unreachable=graph_break(loop.body, loop.graph),
-        )
-    has_backward = any(op.backward for op in selects)
+    ops = in_order([*selects, *(op for lanes in loop.lanes for op in lanes.ops)])
+    count = max([len(group.ops) for group in loop.selects] + [lanes.count for lanes in loop.lanes])
+    has_backward = any(op.backward for op in ops)
     cost = ", and the backward of each fills a tensor of that size" if has_backward else ""
     return Match(
-        message=f"A loop indexes a {shape} tensor {count:,} times{cost}.",
-        fix=_COLLECT if loop.writes else _unbind(loop),
-        ops=selects,
+        message=f"A loop indexes a {describe(loop.largest)} tensor {count:,} times{cost}.",
+        fix=_COLLECT if loop.written else _unbind(loop),
+        ops=ops,
         site=loop.site,
         count=count,
         safety="exact",
-        modelled_s=overhead_s(selects, loop.graph) / (1 if has_backward else 2),
+        modelled_s=overhead_s(ops, loop.graph) / (1 if has_backward else 2),
         basis=BASIS,
-        unreachable=graph_break(selects, loop.graph),
+        unreachable=graph_break(ops, loop.graph),
     )
 
 

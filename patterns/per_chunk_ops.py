@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from torchtidy.analysis.pattern import Match, Pattern
+from torchtidy.analysis.ragged_loops import ragged_loops
 from torchtidy.analysis.repeated_work import SYMPTOMS, fix_for, match_of, op_names, worth_batching
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.regions import describe
@@ -43,12 +44,17 @@ class PerChunkOps(Pattern):
     explains = SYMPTOMS
 
     def check(self, run: Run) -> Iterator[Match]:
-        for lanes in worth_batching(run.dataflow(), "chunks"):
+        graph = run.dataflow()
+        uneven = [loop for loop in graph.shared(ragged_loops) if loop.is_split]
+        yield from (loop.match(graph) for loop in uneven)
+        taken = {op for loop in uneven for op in loop.ops}
+        for lanes in worth_batching(graph, "chunks"):
             split = lanes.cuts[0]
-            yield match_of(
-                [lanes],
-                message=f"A {describe(split.args['self'])} tensor is split, and {lanes.count:,} pieces each go "
-                f"through {op_names([lanes]) or 'the same step'}.",
-                fix=fix_for(lanes, _FIX),
-                site=split.site,
-            )
+            if split not in taken:
+                yield match_of(
+                    [lanes],
+                    message=f"{lanes.count:,} pieces of a {describe(split.args['self'])} tensor each go through "
+                    f"{op_names([lanes]) or 'the same step'}.",
+                    fix=fix_for(lanes, _FIX),
+                    site=split.site,
+                )

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.repeated_work import SYMPTOMS, HandEdit, fix_for, match_of, worth_batching
 from torchtidy.analysis.run import Run
-from torchtidy.dataflow.columns import Shared, Stacked
+from torchtidy.dataflow.columns import Shared
 from torchtidy.dataflow.lane_cost import lane_cost
 from torchtidy.dataflow.likeness import weight_of
 from torchtidy.dataflow.regions import describe
@@ -54,11 +54,7 @@ class SiblingLinears(Pattern):
             pack = min(lanes.linears, key=lambda pack: pack.ops[0].index)
             first = pack.ops[0]
             weights = pack.args[weight_of(first) or ""]
-            stacked = [
-                column.items
-                for column in lanes.columns
-                if isinstance(column.form, Stacked) and all(value.is_parameter for value in column.items)
-            ]
+            stacked = [each.items for each in lanes.stacks if all(value.is_parameter for value in each.items)]
             if not stacked:
                 continue
             source = pack.args["mat1" if first.name == "addmm" else next(iter(pack.args))]

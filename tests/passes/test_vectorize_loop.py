@@ -2,7 +2,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.equivalence import assert_same
 from tests.support.loops import assert_batched, randn
 
 N = 6

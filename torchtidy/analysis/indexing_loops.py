@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from torchtidy.analysis.repeated_work import reads_of, spans_training, worth_batching
+from torchtidy.analysis.ragged_loops import ragged_loops
+from torchtidy.analysis.repeated_work import is_read, reads_of, spans_training, worth_batching
 from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.dataflow.lanes import Lanes
-from torchtidy.dataflow.likeness import first_work
-from torchtidy.dataflow.pieces import READS
+from torchtidy.dataflow.likeness import Likeness, first_work
 from torchtidy.dataflow.regions import in_order, is_view
 from torchtidy.dataflow.selects import Selects, find_selects
 from torchtidy.source import Site
 
 # Fewer selects than this are as likely the fields of a record, such as the corners of boxes.
 _FEWEST_SELECTS = 8
+_SMALL_BYTES = 64 << 10
 
 
 @dataclass(eq=False)
@@ -34,45 +36,50 @@ class IndexingLoop:
     def site(self) -> Site:
         return self.cuts[0].site
 
+    @cached_property
+    def written(self) -> list[Value]:
+        stored = [group.target.pieces[0].base for lanes in self.lanes for group in lanes.stores]
+        writers = self.graph.writers
+        return stored + [
+            each.source for each in self.selects if writers(each.source, each.ops[0], each.ops[-1])
+        ]
+
     @property
     def largest(self) -> Value:
-        sources: list[Value] = [op.args["self"] for op in self.cuts]
+        """Of the tensors that the loop writes, or else of those that it reads."""
+        pieces = self.graph.shared(Likeness).pieces
+        sources: list[Value] = self.written or [pieces[op.output].base for op in self.cuts]
         return max(sources, key=lambda source: source.numel)
 
+    @cached_property
+    def branches(self) -> bool:
+        """Whether the loop asks a tensor what to do next."""
+        ops = self.graph.ops[self.cuts[0].index : self.cuts[-1].index]
+        return sum(op.name == "is_nonzero" for op in ops) >= _FEWEST_SELECTS
+
     @property
-    def writes(self) -> bool:
-        return any(self.graph.writers(group.source, group.ops[0], group.ops[-1]) for group in self.selects)
-
-    @cached_property
-    def body(self) -> list[Op]:
-        """All that follows from the pieces within the loop, and the op that joins its results."""
-        first, last = self.cuts[0].index, self.cuts[-1].index
-        end = last + (last - first) // max(len(self.selects[0].ops) - 1, 1)
-        found = dict.fromkeys(self.cuts)
-        for op in self.graph.ops[first : end + 2]:
-            if op.phase == "forward" and any(value.producer in found for value in op.inputs):
-                found[op] = None
-        return in_order(found)
-
-    @cached_property
-    def ragged(self) -> list[Op]:
-        """The slices of the body, if they cut the rows to different lengths."""
-        slices = [op for op in self.body if op.name == "slice" and op.output.shape != op.args["self"].shape]
-        is_ragged = 2 * len(slices) >= len(self.selects[0].ops) and len({op.output.shape for op in slices}) > 2
-        return slices if is_ragged else []
+    def is_recurrence(self) -> bool:
+        """All that can be batched, if anything, is storing results that come one after another."""
+        return all(lanes.stores and lanes.stacks and not lanes.packs for lanes in self.lanes)
 
 
 def indexing_loops(graph: Graph) -> Iterator[IndexingLoop]:
-    batchable = [lanes for lanes in worth_batching(graph, "loop") if not _only_reads(lanes)]
-    stepwise = [group for group in graph.shared(find_selects) if _is_own_loop(group, graph)]
+    # Among rows of many lengths some are of one length by chance, and batching those is not the fix.
+    ragged = {op for loop in graph.shared(ragged_loops) for op in loop.ops}
+    batchable = [
+        lanes
+        for lanes in worth_batching(graph, "loop")
+        if ragged.isdisjoint(lanes.ops) and not _only_reads(lanes)
+    ]
+    stepwise = [
+        group
+        for group in graph.shared(find_selects)
+        if ragged.isdisjoint(group.ops) and _is_own_loop(group, graph)
+    ]
     for loop in _by_loop(graph, batchable, stepwise):
         batched = {op for lanes in loop.lanes for op in lanes.indexing}
-        unbatched = IndexingLoop(graph, [], loop.selects)
-        if loop.selects and unbatched.ragged:
-            yield unbatched  # some rows are of one length by chance, and batching those is not the fix
-        else:
-            left = [group for group in loop.selects if 2 * len(batched.intersection(group.ops)) < len(group.ops)]
-            yield IndexingLoop(graph, loop.lanes, left)
+        left = [group for group in loop.selects if 2 * len(batched.intersection(group.ops)) < len(group.ops)]
+        yield IndexingLoop(graph, loop.lanes, left)
 
 
 def _by_loop(graph: Graph, batchable: list[Lanes], stepwise: list[Selects]) -> list[IndexingLoop]:
@@ -105,11 +112,22 @@ def _only_reads(lanes: Lanes) -> bool:
 def _is_own_loop(group: Selects, graph: Graph) -> bool:
     if len(group.ops) < _FEWEST_SELECTS or spans_training(group.ops, graph):
         return False
-    return not _ends_in_read(group.ops[0].output)
+    users = [first_work(op.output) for op in group.ops]
+    if 2 * len({user.name for user in users if user}) > len(users):
+        return False  # each piece has a purpose of its own
+    if group.source.nbytes < _SMALL_BYTES and _is_over_layers(group, graph):
+        return False
+    return not _ends_in_read(users[0])
 
 
-def _ends_in_read(value: Value) -> bool:
-    user = first_work(value)
-    if user is not None and user.name not in (*READS, "is_nonzero") and user.outputs:
+def _is_over_layers(group: Selects, graph: Graph) -> bool:
+    """Whether each iteration has weights of its own, so that the pieces are each layer's scale or state."""
+    ops = graph.ops[group.ops[0].index : group.ops[-1].index]
+    uses = Counter(value for op in ops for value in op.inputs if value.is_parameter)
+    return 2 * sum(count == 1 for count in uses.values()) > len(set(group.starts))
+
+
+def _ends_in_read(user: Op | None) -> bool:
+    if user is not None and not is_read(user) and user.outputs:
         user = first_work(user.output)
-    return user is not None and user.name in (*READS, "is_nonzero")
+    return user is not None and is_read(user)

@@ -17,9 +17,16 @@ from torchtidy.dataflow.pieces import READS
 from torchtidy.dataflow.regions import in_order, is_view
 
 # What shows up once in every iteration, and goes away with the loop.
-SYMPTOMS = ("hand-written-kernel", "needless-materialization", "repeated-computation", "scalar-reads", "split-cat")
+SYMPTOMS = (
+    "hand-written-kernel",
+    "needless-materialization",
+    "repeated-computation",
+    "scalar-reads",
+    "split-cat",
+)
 BASIS = "A few microseconds for each op that goes away, and the backward of the indexing"
-_FEWEST_LANES = 4
+# Four linears are as likely the gates of a cell, or query, key, value and a gate.
+_FEWEST_LANES = {"loop": 4, "chunks": 4, "linears": 5}
 
 
 @dataclass
@@ -27,12 +34,17 @@ class HandEdit:
     """Where the advised edit goes further than the pass, for the trial `batched_by_hand`."""
 
     stacked: list[tuple[Value, ...]] = field(default_factory=list)  # parameters that become one
-    padded: list[Op] = field(default_factory=list)  # slices of many lengths, which a mask replaces
+    padded: list[Op] = field(default_factory=list)  # cuts to many lengths, which a mask replaces
+    scattered: Value | None = None  # a tensor whose segments one `index_add` reduces
 
 
 def worth_batching(graph: Graph, kind: Kind) -> Iterator[Lanes]:
     for lanes in lanes_of_kind(graph, kind):
-        if lanes.count < _FEWEST_LANES or lane_cost(lanes).objection or spans_training(lanes.body, graph):
+        if (
+            lanes.count < _FEWEST_LANES[kind]
+            or lane_cost(lanes).objection
+            or spans_training(lanes.body, graph)
+        ):
             continue
         hazard = find_hazard(lanes)
         if hazard is None or not hazard.carried:
@@ -44,7 +56,9 @@ def spans_training(ops: Sequence[Op], graph: Graph) -> bool:
     return any(op.phase in ("backward", "optimizer") for op in graph.ops[ops[0].index : ops[-1].index])
 
 
-def match_of(group: Sequence[Lanes], *, message: str, fix: str, more: Sequence[Op] = (), **fields: Any) -> Match:
+def match_of(
+    group: Sequence[Lanes], *, message: str, fix: str, more: Sequence[Op] = (), **fields: Any
+) -> Match:
     """One match for lanes that belong to one loop. `more` are its other ops."""
     ops = in_order([*more, *(op for lanes in group for op in (*lanes.ops, *reads_of(lanes)))])
     is_random = any(map(random_op, group))
@@ -67,14 +81,14 @@ def fix_for(lanes: Lanes, otherwise: str) -> str:
 
 def reads_of(lanes: Lanes) -> list[Op]:
     """The ops that read the results into Python."""
-    return [user for value in lanes.loose for user in value.users if _is_read(user)]
+    return [user for value in lanes.loose for user in value.users if is_read(user)]
 
 
 def graph_break(ops: Sequence[Op], graph: Graph) -> str | None:
     """Why Dynamo gives no graph for the loop that these ops are in, if it does not."""
     for op in graph.ops[ops[0].index : ops[-1].index + 1]:
         is_index = op.name in READS and op.output.users and all(u.name == "select" for u in op.output.users)
-        if (_is_read(op) and not is_index) or op.name == "resolve_conj":
+        if (is_read(op) and not is_index) or op.name == "resolve_conj":
             return "the loop reads tensor values into Python, so Dynamo gives no graph for it"
     return None
 
@@ -86,5 +100,5 @@ def op_names(group: Sequence[Lanes]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _is_read(op: Op) -> bool:
+def is_read(op: Op) -> bool:
     return op.name in READS or op.name == "is_nonzero"

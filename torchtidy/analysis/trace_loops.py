@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -60,9 +60,20 @@ def find_trace_loops(trace: Trace) -> Iterator[TraceLoop]:
             length = int(selects[first + period] - selects[first])
             last = min(stop + period, len(selects) - 1)
             loop = _confirmed(trace, rows[selects[first] : selects[last] + 1], length, period)
-            free[first : stop + period] = False
             if loop is not None:
-                yield loop
+                yield _with_first_iteration(loop, trace, rows, selects[max(first - period, 0) : first + 1])
+            free[first : stop + period] = False
+
+
+def _with_first_iteration(loop: TraceLoop, trace: Trace, rows: Column, earlier: Column) -> TraceLoop:
+    """The first iteration often differs by an op, as where `total = 0` becomes a tensor."""
+    start, stop = earlier[0], earlier[-1]
+    if not 0 < stop - start <= len(loop.body) + 2:
+        return loop
+    first, second = trace.events(rows[[start, stop]])
+    if (first.shapes[:1], first.site.statement) != (second.shapes[:1], second.site.statement):
+        return loop
+    return replace(loop, rows=np.concatenate([rows[start:stop], loop.rows]), iterations=loop.iterations + 1)
 
 
 def trace_saving_s(run: Run, rows: Column) -> float:

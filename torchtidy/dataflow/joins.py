@@ -101,9 +101,15 @@ def _continues(total: Any, op: Op, like: Likeness) -> bool:
     """Whether `total` is a partial sum that only `op` sees."""
     if not isinstance(total, Value) or total.producer is None or sole_reader(total) is not op:
         return False
-    same_kind = (total.shape, total.dtype, total.device) == (op.output.shape, op.output.dtype, op.output.device)
+    same_kind = (total.shape, total.dtype, total.device) == (
+        op.output.shape,
+        op.output.dtype,
+        op.output.device,
+    )
     return same_kind and op.inputs.count(total) == 1 and _is_addition(total.producer, like)
 
 
 def _without_small(groups: list[list[int]]) -> list[list[int]]:
-    return [part for group in groups for part in ([group] if len(group) >= MIN_LANES else [[at] for at in group])]
+    return [
+        part for group in groups for part in ([group] if len(group) >= MIN_LANES else [[at] for at in group])
+    ]

@@ -15,6 +15,8 @@ _MAX_BATCHED_BYTES = 256 << 20
 # Batching is not worth timing unless overhead is at least this share of the time that the data takes.
 _MIN_OVERHEAD_SHARE = 0.1
 _BACKWARD_FACTOR = 3
+_CALLS = {"linear": 3, "addmm": 2, "matmul": 2}  # what these come to, with the transposes and views inside
+_WATCHING_S = 1e-4  # two autograd functions written in Python, which keep an unused lane's gradients None
 
 
 class _Speed(NamedTuple):
@@ -31,7 +33,9 @@ class LaneCost(NamedTuple):
 
     overhead_s: float  # what batching saves on calls and on the backward of indexing
     copies_s: float  # what it spends on gathering operands
-    data_s: float  # one pass over all that the lanes compute, which a worse layout or a full cache can cost again
+    data_s: (
+        float  # one pass over all that the lanes compute, which a worse layout or a full cache can cost again
+    )
     largest_bytes: int
 
     @property
@@ -59,7 +63,7 @@ def lane_cost(lanes: Lanes) -> LaneCost:
     ends = {column.first for column in lanes.joins}
     batched = [column.first for column in lanes.columns if column.ops or isinstance(column.form, Indexed)]
     added_s = sum(_call_s(value) for value in batched) + sum(_call_s(value) / 4 for value in lanes.loose)
-    copies_s = data_s = 0.0
+    copies_s, data_s = _WATCHING_S if lanes.watched else 0.0, 0.0
     largest = 0
     for column in lanes.columns:
         value = column.first
@@ -82,7 +86,7 @@ def overhead_s(ops: Iterable[Op], graph: Graph) -> float:
     for op in ops:
         if not op.outputs:
             continue
-        total += _call_s(op.output) * (1 + (len(op.outputs) - 1) / 4)
+        total += _call_s(op.output) * (_CALLS.get(op.name, 1) + (len(op.outputs) - 1) / 4)
         if op.name in ("select", "slice", "narrow") and op.output.requires_grad:
             # Its backward fills a tensor as large as the whole, and adds that to the gradient.
             total += 2 * graph.hint(op.args["self"].nbytes) / _speed(op.output).bytes_per_s

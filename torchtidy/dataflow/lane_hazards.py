@@ -62,7 +62,9 @@ def _changing_inputs(lanes: Lanes) -> Iterator[Hazard]:
         writers = [op for op in graph.writers(value, since, lanes.body[-1]) if op not in body]
         written = [target for op in writers for target in op.inputs if target.storage == value.storage]
         if writers and not are_apart(_pieces([read for _, read in uses], lanes), _pieces(written, lanes)):
-            yield Hazard(f"`{writers[0].name}` may change a tensor while the iterations read it", carried=True)
+            yield Hazard(
+                f"`{writers[0].name}` may change a tensor while the iterations read it", carried=True
+            )
 
 
 def _interference(group: Stores, lanes: Lanes) -> Iterator[Hazard]:

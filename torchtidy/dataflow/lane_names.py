@@ -10,6 +10,8 @@ from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.pieces import SPLITS, Piece
 from torchtidy.source import Frame, source_lines
 
+_CUTS = SPLITS | {"unbind", "select", "narrow"}
+
 
 def source_names(cuts: Iterable[Op], pieces: dict[Value, Piece]) -> dict[Value, str]:
     """A line that cuts three tensors and names three has named them in that order. Otherwise none is guessed."""
@@ -53,9 +55,12 @@ def _cut_by(node: ast.AST) -> list[ast.expr]:
         return [node.value]
     if isinstance(node, (ast.For, ast.comprehension)):
         return [node.iter]
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id in ("zip", "enumerate"):
+    if (
+        isinstance(node, ast.Call)
+        and isinstance(node.func, ast.Name)
+        and node.func.id in ("zip", "enumerate")
+    ):
         return node.args
-    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if node.func.attr in SPLITS or node.func.attr in ("unbind", "select", "narrow"):
-            return node.args[:1] if ast.unparse(node.func.value) == "torch" else [node.func.value]
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _CUTS:
+        return node.args[:1] if ast.unparse(node.func.value) == "torch" else [node.func.value]
     return []

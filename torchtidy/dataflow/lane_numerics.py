@@ -9,14 +9,45 @@ from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.lanes import Lanes
 from torchtidy.dataflow.regions import CASTS, HALF_PRECISION, MATMULS, RESHAPES, is_view, kind
 
+ELEMENTWISE_LOSSES = frozenset(
+    {"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
+    | {"huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss", "soft_margin_loss"}
+)
 _MOVES = frozenset({"cat", "clone", "contiguous", "embedding", "stack", *CASTS, *RESHAPES})
 # One correctly rounded step for each element, so the same bits in whatever shape they run.
-_EXACT = _MOVES | {"abs", "add", "argmax", "eq", "ge", "gt", "le", "lt", "mul", "ne", "neg", "relu", "sub", "where"}
+_EXACT = _MOVES | {
+    "abs",
+    "add",
+    "argmax",
+    "eq",
+    "ge",
+    "gt",
+    "le",
+    "lt",
+    "mul",
+    "ne",
+    "neg",
+    "relu",
+    "sub",
+    "where",
+}
 # Finite inputs give these a finite derivative, so a zero gradient stays zero on its way back.
 _TAME = {
     *_EXACT,
     *MATMULS,
-    *("addmm", "conv1d", "conv2d", "conv3d", "cos", "dot", "dropout", "elu", "gelu", "layer_norm", "leaky_relu"),
+    *(
+        "addmm",
+        "conv1d",
+        "conv2d",
+        "conv3d",
+        "cos",
+        "dot",
+        "dropout",
+        "elu",
+        "gelu",
+        "layer_norm",
+        "leaky_relu",
+    ),
     *("linear", "mean", "mv", "sigmoid", "silu", "sin", "softplus", "sum", "tanh"),
 }
 

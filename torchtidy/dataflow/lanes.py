@@ -23,7 +23,7 @@ from torchtidy.dataflow.columns import (
 )
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.likeness import Likeness, are_chained, weight_of
+from torchtidy.dataflow.likeness import Likeness, are_chained, user_depths, weight_of
 from torchtidy.dataflow.pieces import READS, SPLITS, indexing_ops
 from torchtidy.dataflow.regions import in_order, is_view
 from torchtidy.dataflow.stores import Stores, find_stores
@@ -32,12 +32,15 @@ Kind = Literal["loop", "chunks", "linears"]
 
 # Results that are handed back one by one gain less from batching than those that are joined.
 _MIN_LOOSE_LANES = 4
+_LAYER_DEPTH = 8  # ops in a row, from one layer of a stack to the next
 
 
 class Lanes:
     """Work that can run once for all its iterations, unless `hazards` finds something in the way."""
 
-    def __init__(self, like: Likeness, joins: list[Column], stores: list[Stores], roots: list[Column]) -> None:
+    def __init__(
+        self, like: Likeness, joins: list[Column], stores: list[Stores], roots: list[Column]
+    ) -> None:
         self.like = like
         self.joins = joins
         self.stores = stores
@@ -58,11 +61,17 @@ class Lanes:
     @cached_property
     def count(self) -> int:
         """The iterations, of the innermost loop where they are nested."""
-        return max([len(column.items) for column in self.columns] + [len(group.lanes) for group in self.stores])
+        return max(
+            [len(column.items) for column in self.columns] + [len(group.lanes) for group in self.stores]
+        )
 
     @cached_property
     def packs(self) -> list[Packed]:
         return list(dict.fromkeys(column.form for column in self.columns if isinstance(column.form, Packed)))
+
+    @cached_property
+    def stacks(self) -> list[Column]:
+        return [column for column in self.columns if isinstance(column.form, Stacked)]
 
     @cached_property
     def linears(self) -> list[Packed]:
@@ -73,10 +82,10 @@ class Lanes:
     @cached_property
     def indexed(self) -> list[tuple[Indexed, list[Value]]]:
         """What is read or written piece by piece, with the pieces as values."""
-        found = [(column.form, list(column.items)) for column in self.columns if isinstance(column.form, Indexed)]
-        return found + [
-            (group.target, [view for lane in group.lanes for view in lane.views]) for group in self.stores
+        found = [
+            (column.form, list(column.items)) for column in self.columns if isinstance(column.form, Indexed)
         ]
+        return found + [(group.target, group.views) for group in self.stores]
 
     @cached_property
     def cuts(self) -> list[Op]:
@@ -123,15 +132,25 @@ class Lanes:
                     needed[value] = users[0] if users else None
         ends = {column.first for column in self.joins}
         computed = {op for column in self.columns for op in column.ops if not is_view(op)}
-        return {value: user for value, user in needed.items() if value.producer in computed and value not in ends}
+        return {
+            value: user for value, user in needed.items() if value.producer in computed and value not in ends
+        }
 
     @cached_property
     def loose_columns(self) -> list[Column]:
         return [
             column
             for column in self.columns
-            if isinstance(column.form, (Packed, Joined)) and any(value in self.loose for value in column.items)
+            if isinstance(column.form, (Packed, Joined))
+            and any(value in self.loose for value in column.items)
         ]
+
+    @cached_property
+    def watched(self) -> list[Column]:
+        """The stacked operands whose gradient has to stay None where their lane's result goes unused."""
+        if not any(value.requires_grad for value in self.loose):
+            return []
+        return [column for column in self.stacks if column.first.requires_grad]
 
     def ready_at(self, column: Column) -> Op:
         """The op of the body before which a loose column is computed: as late as its first user allows."""
@@ -197,9 +216,13 @@ def _alike_results(like: Likeness) -> Iterator[list[Value]]:
 
 
 def _feeds_recurrence(lanes: Lanes) -> bool:
-    if not lanes.roots or lanes.kind == "linears":
+    if not lanes.roots:
         return False
-    return are_chained(lanes.roots[0].items, lanes.like)
+    if lanes.kind != "linears":
+        return are_chained(lanes.roots[0].items, lanes.like)
+    # Such as each decoder layer's keys and values of one memory: they belong to their layers.
+    depths = user_depths(lanes.roots[0].items, lanes.like)
+    return bool(depths) and max(depths) - min(depths) >= _LAYER_DEPTH
 
 
 def _merged(found: list[Lanes]) -> Iterator[Lanes]:
@@ -252,7 +275,9 @@ def _leaves_graph(value: Value, graph: Graph) -> bool:
 def _recomputation(shared: Iterable[Column]) -> set[Op]:
     """The ops with which each lane computes anew what is the same in all of them."""
     ops: set[Op] = set()
-    pairs = [(column.first, item) for column in shared if isinstance(column.first, Value) for item in column.items]
+    pairs = [
+        (column.first, item) for column in shared if isinstance(column.first, Value) for item in column.items
+    ]
     while pairs:
         first, other = pairs.pop()
         if other is not first and first.producer and other.producer and other.producer not in ops:

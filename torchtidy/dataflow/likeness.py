@@ -48,7 +48,7 @@ class Likeness:
     def can_batch(self, op: Op) -> bool:
         """Whether the op's outputs say all that it does."""
         values = (*op.inputs, *op.outputs)
-        if op.opaque or not op.inputs or not op.outputs:
+        if op.opaque or not op.inputs or not op.outputs or "::" in op.name or "as_strided" in op.name:
             return False
         if any(value.is_number or not value.is_plain for value in values):
             return False
@@ -136,17 +136,25 @@ class Likeness:
 
 def first_work(value: Value) -> Op | None:
     """The first op that does something with a value, looking through views."""
-    while value.users and is_view(value.users[0]):
-        value = value.users[0].output
-    return value.users[0] if value.users else None
+    while value.users:
+        user = value.users[0]
+        view = next((output for output in user.outputs if output.storage == value.storage), None)
+        if view is None or user.writes:
+            return user
+        value = view
+    return None
 
 
 def are_chained(values: Iterable[Value], like: Likeness) -> bool:
     """Whether the ops that use these values lie ever deeper in the graph, as the steps of a recurrence do."""
-    users = (first_work(value) for value in values)
-    # A tensor grown by `cat` only collects the results.
-    depths = [like.depth[op.output] for op in users if op and op.outputs and op.name != "cat"]
+    depths = user_depths(values, like)
     return len(set(depths)) > max(2, len(depths) // 2)
+
+
+def user_depths(values: Iterable[Value], like: Likeness) -> list[int]:
+    """How deep in the graph each value is first used. A tensor grown by `cat` only collects them."""
+    users = (first_work(value) for value in values)
+    return [like.depth[op.output] for op in users if op and op.outputs and op.name != "cat"]
 
 
 def weight_of(op: Op) -> str | None:
@@ -171,4 +179,8 @@ def _key(argument: Any, of_value: Callable[[Value], Hashable]) -> Hashable:
     if isinstance(argument, UnknownNumber):
         return argument.dtype
     # By their text, since 1 == 1.0 == True and 0.0 == -0.0.
-    return repr(argument) if isinstance(argument, (int, float)) or not isinstance(argument, Hashable) else argument
+    return (
+        repr(argument)
+        if isinstance(argument, (int, float)) or not isinstance(argument, Hashable)
+        else argument
+    )

@@ -59,5 +59,4 @@ def _is_loop(group: Selects) -> bool:
     if used < _MIN_SELECTS or len(group.span) > _MAX_SPARSENESS * used:
         return False
     # Pieces that are only put together again belong to `split-cat`.
-    users = {first_work(op.output) or op for op in group.ops}
-    return len(users) >= _MIN_SELECTS
+    return len({first_work(op.output) or op for op in group.ops}) >= _MIN_SELECTS

@@ -48,6 +48,10 @@ class Stores:
         return [op for lane in self.lanes for op in lane.ops]
 
     @property
+    def views(self) -> list[Value]:
+        return [view for lane in self.lanes for view in lane.views]
+
+    @property
     def children(self) -> list[Column]:
         return [*self.target.indices.values(), self.source]
 
@@ -73,7 +77,11 @@ def find_stores(columns: Columns) -> list[Stores]:
         )
         groups[store.update, store.target.base, axes].append(store)
     return [
-        Stores(lanes, columns.of_pieces([lane.target for lane in lanes]), columns.of(lane.source for lane in lanes))
+        Stores(
+            lanes,
+            columns.of_pieces([lane.target for lane in lanes]),
+            columns.of(lane.source for lane in lanes),
+        )
         for group in groups.values()
         for lanes in _by_source(group, like)
         if len(lanes) >= MIN_LANES

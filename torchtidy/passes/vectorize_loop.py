@@ -81,7 +81,9 @@ def _summed_loss(guess: Any, truth: Any) -> Any:
 def _distances(points: Any, centres: Any) -> Any:
     import torch
 
-    return torch.stack([torch.stack([(point - centre).abs().sum() for centre in centres]) for point in points])
+    return torch.stack(
+        [torch.stack([(point - centre).abs().sum() for centre in centres]) for point in points]
+    )
 
 
 def _filled(rows: Any, weight: Any) -> Any:

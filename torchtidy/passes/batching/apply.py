@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from torchtidy.dataflow.columns import Column, Indexed, Joined, Stacked
+from torchtidy.dataflow.columns import Column, Indexed, Joined
 from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.lane_cost import lane_cost
 from torchtidy.dataflow.lane_hazards import find_hazard, place_of
@@ -54,8 +54,23 @@ class _Rewrite:
         for op in self.lanes.body:
             if op.writes or op.random:
                 self.edit.erase(op)
-        # Said outright, so that the same selects are not also turned into an `unbind`.
-        for op in self.edit.edits.dead().intersection(self.lanes.cuts):
+        self._erase_indexing()
+
+    def _erase_indexing(self) -> None:
+        """It would go by itself, but not before the same selects had been turned into an `unbind` too."""
+        dead = self.edit.edits.dead()
+        # Where the result of a write is read, the piece that was written stands for it.
+        needed = [
+            op
+            for group in self.lanes.stores
+            for op in group.ops
+            if op.writes and (op.output.escapes or not dead.issuperset(op.output.users))
+        ]
+        for op in needed:
+            sources = {value.producer for value in op.inputs if value.producer in dead}
+            dead -= sources
+            needed += filter(None, sources)
+        for op in dead & self.lanes.indexing:
             self.edit.erase(op)
 
     def _ends(self) -> Iterator[tuple[Op, Callable[[], None]]]:
@@ -90,9 +105,8 @@ class _Rewrite:
 
     def _watch_operands(self) -> Value | None:
         """Results that are handed out one by one may go unused, and their own operands then get no gradient."""
-        lanes = self.lanes
-        stacks = [column for column in lanes.columns if isinstance(column.form, Stacked) and column.first.requires_grad]
-        if not stacks or not any(value.requires_grad for value in lanes.loose):
+        lanes, stacks = self.lanes, self.lanes.watched
+        if not stacks:
             return None
         reordered = any(
             isinstance(column.form, Indexed) and column.form.rows not in (None, list(range(lanes.count)))
@@ -142,7 +156,9 @@ class _Rewrite:
             if len(kept) < len(group.lanes):
                 target = Spread(target.view, [[index[at] for at in kept] for index in target.indices])  # type: ignore[index]
                 if isinstance(source, Batch):
-                    values = self.edit.call("index_select", values, 0, constant(self.edit, kept, "int64", values.device))
+                    values = self.edit.call(
+                        "index_select", values, 0, constant(self.edit, kept, "int64", values.device)
+                    )
         self.edit.call("index_put_", target.view, target.index_tensors(self.edit), values)
 
     def _accumulate(self, group: Stores, target: Spread, source: Batch | Value | float) -> None:

@@ -1,12 +1,14 @@
 """Turns columns into tensors."""
 
+import warnings
+from contextlib import suppress
 from typing import Any
 
 from torchtidy.dataflow.columns import Column, Indexed, Joined, Numbers, Packed, Shared, in_dependency_order
 from torchtidy.dataflow.graph import Op, Size, Value
 from torchtidy.dataflow.joins import Join
 from torchtidy.passes.base import Declined
-from torchtidy.passes.batching import layer_rules  # noqa: F401 (registers its rules)
+from torchtidy.passes.batching import layer_rules, loss_rules  # noqa: F401 (they register rules)
 from torchtidy.passes.batching.indexing import Spread, spread
 from torchtidy.passes.batching.rules import Arguments, functional_name, rule_for
 from torchtidy.passes.batching.runtime import Slot, Vmapped
@@ -52,7 +54,8 @@ class Emitter:
     def spread(self, form: Indexed, source: Value) -> Spread:
         count = len(form.pieces)
         indices = {
-            dim: in_every_lane(self.edit, self.operand(column, source), count) for dim, column in form.indices.items()
+            dim: in_every_lane(self.edit, self.operand(column, source), count)
+            for dim, column in form.indices.items()
         }
         return spread(self.edit, source, form, indices)
 
@@ -60,7 +63,10 @@ class Emitter:
         """`lanes` is the number of lanes, or empty for the join at the end of the outermost loop."""
         join = form.joins[0]
         result = join.ops[-1].output
-        parts = [self._part(column, len(group), lanes, result) for column, group in zip(form.parts, join.groups, strict=True)]
+        parts = [
+            self._part(column, len(group), lanes, result)
+            for column, group in zip(form.parts, join.groups, strict=True)
+        ]
         if join.how == "sum":
             return self._sum(join, parts, lanes)
         return self._concatenate(join, parts, lanes)
@@ -85,7 +91,9 @@ class Emitter:
 
     def _pack(self, pack: Packed) -> tuple[Value, ...]:
         op = pack.ops[0]
-        args = mapped(pack.args, lambda leaf: self.operand(leaf, op.output) if isinstance(leaf, Column) else leaf)
+        args = mapped(
+            pack.args, lambda leaf: self.operand(leaf, op.output) if isinstance(leaf, Column) else leaf
+        )
         if not any(isinstance(leaf, Batch) for leaf in leaves(args)):
             # Equal operands give different results where the op is random, or they were changed in between.
             name = next(iter(args))
@@ -111,10 +119,14 @@ class Emitter:
         in_dims = tuple(0 if isinstance(operand, Batch) else None for operand in operands)
         function = Vmapped(functional_name(op), op.overload, template, in_dims)
         self.vmapped.append(op.name)
-        try:
-            return self.edit.function(function, *(x.value if isinstance(x, Batch) else x for x in operands))
-        except Declined:
-            raise Declined(f"`{op.name}` cannot be batched, directly or by vmap") from None
+        tensors = [operand.value if isinstance(operand, Batch) else operand for operand in operands]
+        with warnings.catch_warnings(record=True) as caught, suppress(Declined):
+            warnings.simplefilter("always")
+            results = self.edit.function(function, *tensors)
+            # Without a rule of its own, vmap loops too, and warns on every call.
+            if not any("batching rule" in str(warning.message) for warning in caught):
+                return results
+        raise Declined(f"`{op.name}` cannot be batched, directly or by vmap")
 
     def _part(self, column: Column, terms: int, lanes: tuple[int, ...], result: Value) -> Any:
         """A group of terms with dims for the lanes and, if there are several, for the terms."""

@@ -59,7 +59,9 @@ def spread(edit: Editor, source: Value, form: Indexed, read_indices: Mapping[int
     """`source` is the base of the pieces, or with `form.rows`, all their bases with the lanes first."""
     first = 0 if form.rows is None else 1
     varying = form.varying_dims
-    indices: list[list[int] | Value | None] = []  # for each dim of the view so far, from the last; None if in a piece
+    indices: list[
+        list[int] | Value | None
+    ] = []  # for each dim of the view so far, from the last; None if in a piece
     view = source
     for dim in reversed(range(len(form.pieces[0].axes))):
         axis = form.pieces[0].axes[dim]
@@ -102,7 +104,9 @@ def _cut_many(edit: Editor, view: Value, dim: int, axes: Sequence[Axis]) -> tupl
         view = _slice(edit, view, dim, Axis(low, count * length))
         return edit.call("unflatten.int", view, dim, [count, length]), positions
     extent = (length - 1) * step + 1
-    windows = edit.call("unfold", _slice(edit, view, dim, Axis(low, (count - 1) * pitch + extent)), dim, extent, pitch)
+    windows = edit.call(
+        "unfold", _slice(edit, view, dim, Axis(low, (count - 1) * pitch + extent)), dim, extent, pitch
+    )
     windows = permute(edit, windows, [*range(dim + 1), view.ndim, *range(dim + 1, view.ndim)])
     return _slice(edit, windows, dim + 1, Axis(0, length, step)), positions
 
@@ -111,8 +115,14 @@ def _slice(edit: Editor, view: Value, dim: int, axis: Axis) -> Value:
     if axis == Axis(0, view.shape[dim]):
         return view
     assert axis.length is not None
-    return edit.call("slice.Tensor", view, dim, axis.start, axis.start + (axis.length - 1) * axis.step + 1, axis.step)
+    return edit.call(
+        "slice.Tensor", view, dim, axis.start, axis.start + (axis.length - 1) * axis.step + 1, axis.step
+    )
 
 
 def _first_change(index: list[int] | Value) -> int:
-    return next((at for at, position in enumerate(index) if position != index[0]), 0) if isinstance(index, list) else 0
+    return (
+        next((at for at, position in enumerate(index) if position != index[0]), 0)
+        if isinstance(index, list)
+        else 0
+    )

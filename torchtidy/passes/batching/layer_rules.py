@@ -3,6 +3,7 @@
 from math import prod
 
 from torchtidy.dataflow.graph import Op, Size, Value
+from torchtidy.dataflow.lane_calls import batched_equation
 from torchtidy.passes.batching.rules import Arguments, Result, call, lane_count, only_first, rule
 from torchtidy.passes.batching.shapes import Batch, aligned, cast, in_every_lane, move_dim, reshape
 from torchtidy.passes.editor import Editor
@@ -48,7 +49,22 @@ def _addmm(edit: Editor, op: Op, args: Arguments) -> Result:
     bias, left, right = args["self"], args["mat1"], args["mat2"]
     if (args["alpha"], args["beta"]) != (1, 1) or not (isinstance(left, Batch) or isinstance(right, Batch)):
         return None
-    return edit.call("add.Tensor", _product(edit, left, right), aligned(edit, bias, 2) if isinstance(bias, Batch) else bias)
+    return edit.call(
+        "add.Tensor", _product(edit, left, right), aligned(edit, bias, 2) if isinstance(bias, Batch) else bias
+    )
+
+
+@rule("outer")
+def _outer(edit: Editor, op: Op, args: Arguments) -> Result:
+    left, right = (in_every_lane(edit, given, lane_count(args)) for given in args.values())
+    return edit.call("mul.Tensor", edit.call("unsqueeze", left, 2), edit.call("unsqueeze", right, 1))
+
+
+@rule("einsum")
+def _einsum(edit: Editor, op: Op, args: Arguments) -> Result:
+    equation = batched_equation(args["equation"], [isinstance(given, Batch) for given in args["tensors"]])
+    tensors = [given.value if isinstance(given, Batch) else given for given in args["tensors"]]
+    return None if equation is None else edit.repeat(op, equation=equation, tensors=tensors)
 
 
 def _product(edit: Editor, left: Batch | Value, right: Batch | Value) -> Value:
@@ -69,7 +85,9 @@ def _product(edit: Editor, left: Batch | Value, right: Batch | Value) -> Value:
         right.shape if len(right.shape) > 1 else (*right.shape, 1),
     )
     rank = max(map(len, shapes))
-    return edit.call("matmul", _as_matrices(edit, left, shapes[0], rank), _as_matrices(edit, right, shapes[1], rank))
+    return edit.call(
+        "matmul", _as_matrices(edit, left, shapes[0], rank), _as_matrices(edit, right, shapes[1], rank)
+    )
 
 
 def _as_matrices(edit: Editor, operand: Batch | Value, shape: tuple[Size, ...], rank: int) -> Value:
@@ -86,7 +104,9 @@ def _norm(edit: Editor, op: Op, args: Arguments) -> Result:
     place = _place_in_memory(edit, source, kept=len(args["normalized_shape"]))
     affine = {name: args[name] for name in ("weight", "bias") if args.get(name) is not None}
     separate = {} if only_first(args) else affine
-    (result,) = call(edit, op, {**args, **dict.fromkeys(separate), "input": move_dim(edit, source.value, 0, place)})
+    (result,) = call(
+        edit, op, {**args, **dict.fromkeys(separate), "input": move_dim(edit, source.value, 0, place)}
+    )
     result = move_dim(edit, result, place, 0)
     for name, given in separate.items():
         operand = aligned(edit, given, op.output.ndim) if isinstance(given, Batch) else given
@@ -117,7 +137,7 @@ def _attention(edit: Editor, op: Op, args: Arguments) -> Result:
     return reshape(edit, result, (count, *op.output.shape))
 
 
-@rule("conv1d", "conv2d", "conv3d")
+@rule(*(f"{name}{dims}d" for name in ("conv", "conv_transpose") for dims in (1, 2, 3)))
 def _convolution(edit: Editor, op: Op, args: Arguments) -> Result:
     source = only_first(args)
     if source is None:
@@ -125,6 +145,17 @@ def _convolution(edit: Editor, op: Op, args: Arguments) -> Result:
     sample = source.shape[1 - args["weight"].ndim :]
     samples = source.count * prod(source.shape[: -len(sample)])
     (result,) = call(edit, op, {**args, "input": reshape(edit, source.value, (samples, *sample))})
+    return reshape(edit, result, (source.count, *op.output.shape))
+
+
+@rule(*(f"{name}_pool{dims}d" for name in ("max", "avg", "adaptive_avg") for dims in (1, 2, 3)), "group_norm")
+def _by_sample(edit: Editor, op: Op, args: Arguments) -> Result:
+    """These treat each entry of their first dim by itself, so the lanes can join it."""
+    source = only_first(args)
+    if source is None:
+        return None
+    merged = reshape(edit, source.value, (source.count * source.shape[0], *source.shape[1:]))
+    (result,) = call(edit, op, {**args, next(iter(args)): merged})
     return reshape(edit, result, (source.count, *op.output.shape))
 
 

@@ -1,12 +1,14 @@
 """How to run an op for all lanes at once. A rule returns None for what it does not cover, and `vmap` takes that."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
 
 from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.regions import RESHAPES, TRANSPOSES, kind, permutation
+from torchtidy.passes.base import Declined
 from torchtidy.passes.batching.shapes import (
     Batch,
     aligned,
@@ -29,15 +31,43 @@ RULES: dict[str, Rule] = {}
 
 # Elementwise, though not tagged so in every version of torch.
 _ELEMENTWISE = frozenset(
-    "__and__ __or__ __xor__ celu clamp clip elu floor_divide gelu hardsigmoid hardswish hardtanh leaky_relu "
-    "log_sigmoid masked_fill mish relu relu6 rsub selu silu softplus square threshold where".split()
+    [
+        "__and__",
+        "__or__",
+        "__xor__",
+        "celu",
+        "clamp",
+        "clip",
+        "elu",
+        "floor_divide",
+        "gelu",
+        "hardsigmoid",
+        "hardswish",
+        "hardtanh",
+        "leaky_relu",
+        "log_sigmoid",
+        "masked_fill",
+        "mish",
+        "relu",
+        "relu6",
+        "rsub",
+        "selu",
+        "silu",
+        "softplus",
+        "square",
+        "threshold",
+        "where",
+    ]
 )
 _ALONG_DIMS = (
     "all amax amin any argmax argmin argsort count_nonzero cummax cummin cumprod cumsum glu linalg_vector_norm "
     "log_softmax logcumsumexp logsumexp max mean min nanmean nansum norm prod softmax sort std std_mean sum topk "
     "var var_mean"
 )
-_OVER_ALL_DIMS = {"sum": "sum.dim_IntList", "mean": "mean.dim"}
+# For a reduction of a whole tensor, the op that does the same along one dim. `amax` shares out ties as `max` does.
+_ALONG_ONE_DIM = {"max": "amax", "min": "amin", "sum": "sum.dim_IntList", "prod": "prod.dim_int"} | {
+    name: f"{name}.dim" for name in ("all", "any", "mean")
+}
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
@@ -81,7 +111,11 @@ def only_first(args: Arguments) -> Batch | None:
 
 
 def elementwise(edit: Editor, op: Op, args: Arguments) -> Result:
-    if len(op.outputs) != 1 or op.args.get("memory_format") not in (None, "preserve_format", "contiguous_format"):
+    if len(op.outputs) != 1 or op.args.get("memory_format") not in (
+        None,
+        "preserve_format",
+        "contiguous_format",
+    ):
         return None
     if kind(op) == "masked_fill" and isinstance(args["value"], Batch):
         return None
@@ -107,13 +141,26 @@ def _promoted(op: Op, args: Arguments) -> str | None:
     batches_scalars = any(isinstance(given, Batch) and not given.shape for given in args.values())
     if not batches_scalars or len({value.dtype for value in operands}) < 2:
         return None
-    if len(operands) > 2 or op.output.dtype != "bool" and not op.writes:
+    if len(operands) > 2 or (op.output.dtype != "bool" and not op.writes):
         return op.output.dtype
-    first, second = (torch.empty([1] * value.ndim, dtype=getattr(torch, value.dtype), device="meta") for value in operands)
+    first, second = (
+        torch.empty([1] * value.ndim, dtype=getattr(torch, value.dtype), device="meta") for value in operands
+    )
     return str(torch.result_type(first, second)).removeprefix("torch.")
 
 
-@rule("alias", "clone", "contiguous", "detach", "to", "_to_copy", "type_as", "ones_like", "zeros_like", "full_like")
+@rule(
+    "alias",
+    "clone",
+    "contiguous",
+    "detach",
+    "to",
+    "_to_copy",
+    "type_as",
+    "ones_like",
+    "zeros_like",
+    "full_like",
+)
 def _unary(edit: Editor, op: Op, args: Arguments) -> Result:
     if op.args.get("memory_format") not in (None, "preserve_format", "contiguous_format"):
         return None
@@ -149,23 +196,54 @@ def _transpose(edit: Editor, op: Op, args: Arguments) -> Result:
     return permute(edit, args["self"].value, [0, *(dim + 1 for dim in permutation(op))])
 
 
-@rule(*_ALONG_DIMS.split(), "slice", "narrow", "select")
+@rule(*_ALONG_DIMS.split(), "flip", "index_select", "narrow", "roll", "select", "slice")
 def _along_dims(edit: Editor, op: Op, args: Arguments) -> Result:
-    source = only_first(args)
-    if source is None or "other" in args:
+    if "other" in args:  # `max` and `min` of two tensors
         return elementwise(edit, op, args)
-    dims, rank = args.get("dim"), len(source.shape)
-    if not rank:
+    source = only_first(args)
+    if source is None:
         return None
-    if isinstance(dims, int):
-        return call(edit, op, {**args, "dim": dims % rank + 1})
-    if dims:
-        return call(edit, op, {**args, "dim": [dim % rank + 1 for dim in dims]})
-    if op.overload == "default" and op.name in _OVER_ALL_DIMS:
-        return edit.call(_OVER_ALL_DIMS[op.name], source.value, list(range(1, rank + 1)), dtype=args["dtype"])
-    if op.name in ("amax", "amin", "linalg_vector_norm", "mean", "std", "sum", "var") and "dim" in args:
-        return call(edit, op, {**args, "dim": list(range(1, rank + 1))})
-    return None
+    key, rank = "dims" if "dims" in args else "dim", len(source.shape)
+    dims = args.get(key)
+    if rank and isinstance(dims, int):
+        return call(edit, op, {**args, key: dims % rank + 1})
+    if rank and dims:
+        return call(edit, op, {**args, key: [dim % rank + 1 for dim in dims]})
+    return _over_all_dims(edit, op, args, source)
+
+
+def _over_all_dims(edit: Editor, op: Op, args: Arguments, source: Batch) -> Result:
+    rows = reshape(edit, source.value, (source.count, prod(source.shape)))
+    if op.overload == "default" and op.name in _ALONG_ONE_DIM:
+        dtype = {"dtype": args["dtype"]} if "dtype" in args else {}
+        return edit.call(_ALONG_ONE_DIM[op.name], rows, 1, **dtype)
+    if op.name not in ("amax", "amin", "argmax", "argmin", "linalg_vector_norm", "mean", "std", "sum", "var"):
+        return None
+    if "dim" not in args and "unbiased" not in args:
+        return None
+    if "dim" in args:
+        (result,) = call(edit, op, {**args, "self": rows, "dim": 1 if op.name.startswith("arg") else [1]})
+    else:
+        result = edit.call(f"{op.name}.dim", rows, [1], args["unbiased"])
+    return reshape(edit, result, (source.count, *op.output.shape))
+
+
+@rule("broadcast_tensors")
+def _broadcast(edit: Editor, op: Op, args: Arguments) -> Result:
+    shape = (lane_count(args), *op.output.shape)
+    return tuple(
+        expand(edit, aligned(edit, given, op.output.ndim) if isinstance(given, Batch) else given, shape)
+        for given in args["tensors"]
+    )
+
+
+@rule("gather")
+def _gather(edit: Editor, op: Op, args: Arguments) -> Result:
+    source = args["self"]
+    if not isinstance(source, Batch) or not source.shape or op.args["index"].ndim != len(source.shape):
+        return None
+    index = in_every_lane(edit, args["index"], source.count)
+    return call(edit, op, {**args, "dim": args["dim"] % len(source.shape) + 1, "index": index})
 
 
 @rule("cosine_similarity")
@@ -173,7 +251,10 @@ def _cosine_similarity(edit: Editor, op: Op, args: Arguments) -> Result:
     rank = op.output.ndim + 1
     if any(not value.ndim for value in op.inputs):
         return None
-    ready = {name: aligned(edit, given, rank) if isinstance(given, Batch) else given for name, given in args.items()}
+    ready = {
+        name: aligned(edit, given, rank) if isinstance(given, Batch) else given
+        for name, given in args.items()
+    }
     return call(edit, op, {**ready, "dim": args["dim"] % rank + 1})
 
 
@@ -186,7 +267,6 @@ def _join(edit: Editor, op: Op, args: Arguments) -> Result:
 
 @rule("embedding")
 def _embedding(edit: Editor, op: Op, args: Arguments) -> Result:
-    # Scaling by frequency counts within one call, and a sparse gradient lists its rows in call order.
-    if isinstance(args["weight"], Batch) or args["scale_grad_by_freq"] or args["sparse"]:
-        return None
-    return call(edit, op, args)
+    if args["scale_grad_by_freq"] or args["sparse"]:
+        raise Declined("the gradient of this embedding depends on which rows are looked up together")
+    return None if isinstance(args["weight"], Batch) else call(edit, op, args)

@@ -71,7 +71,10 @@ class _Stack(torch.autograd.Function):
         # A compiler traces with tensors that have no values, and gives unused outputs zeros in any case.
         used = witness.tolist() if type(witness) is torch.Tensor else [True] * ctx.count
         lanes = ([None] * ctx.count if stack is None else stack.contiguous().unbind() for stack in stacks)
-        return (None, *(lane if wanted else None for group in lanes for lane, wanted in zip(group, used, strict=True)))
+        return (
+            None,
+            *(lane if wanted else None for group in lanes for lane, wanted in zip(group, used, strict=True)),
+        )
 
 
 class _Unbind(torch.autograd.Function):

@@ -74,7 +74,9 @@ def aligned(edit: Editor, batch: Batch, rank: int) -> Value:
 
 
 def in_every_lane(edit: Editor, operand: Batch | Value, count: int) -> Value:
-    return operand.value if isinstance(operand, Batch) else edit.call("expand", operand, [count, *operand.shape])
+    return (
+        operand.value if isinstance(operand, Batch) else edit.call("expand", operand, [count, *operand.shape])
+    )
 
 
 def constant(edit: Editor, data: Any, dtype: str, device: str) -> Value:

@@ -1,0 +1,53 @@
+"""Random loops give the same values, gradients and aliasing when they are rewritten.
+
+For a long run, set TORCHTIDY_FUZZ_EXAMPLES to a few thousand.
+"""
+
+import os
+from collections import Counter
+
+import pytest
+from hypothesis import HealthCheck, assume, given, note, seed, settings
+from hypothesis import strategies as st
+
+from tests.support.loops import BATCHING, at_any_cost
+from tests.support.random_loops import defined, inputs, programs, traced
+from torchtidy.passes.equivalence import difference, observe
+from torchtidy.passes.rewrite import rewrite
+
+EXAMPLES = int(os.environ.get("TORCHTIDY_FUZZ_EXAMPLES", "60"))
+
+
+def check(source, with_gradients, exact=False):
+    """The rewrite, or None for a program that eager refuses."""
+    program, examples = defined(source), inputs(with_gradients)
+    try:
+        expected = observe(program, examples)
+    except RuntimeError:
+        return None
+    with at_any_cost():
+        result = rewrite(traced(program, len(examples)), examples, only=BATCHING, exact=exact)
+    problem = difference(expected, observe(result.graph_module, examples), exact=exact)
+    assert problem is None, f"{problem}\n{source}\n{result.graph_module.code}"
+    return result
+
+
+@pytest.fixture(autouse=True)
+def faults_are_raised(monkeypatch):
+    monkeypatch.setenv("TORCHTIDY_DEBUG", "1")
+
+
+def test_random_loops_do_what_they_did():
+    outcomes = Counter()
+
+    @seed(0)
+    @settings(max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(programs(), st.tuples(*[st.booleans()] * 4), st.sampled_from([False, False, False, True]))
+    def run(source, with_gradients, exact):
+        note(source)
+        result = check(source, with_gradients, exact)
+        assume(result is not None)
+        outcomes[any("run as one" in entry.detail for entry in result.applied)] += 1
+
+    run()
+    assert outcomes[True] > EXAMPLES // 10, "too few programs were batched for this to test anything"
