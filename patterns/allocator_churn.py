@@ -82,7 +82,7 @@ class AllocatorChurn(Pattern):
             fix=fix,
             safety=safety,
             events=run.trace.events(calls),
-            site=device.typical_site(run, calls, host.duration[calls]),
+            site=device.in_own_code(device.typical_site(run, calls, host.duration[calls])),
             count=device.per_step(run, len(calls)),
             modelled_s=saving_s(run, removing(run, calls, device=0)),
             basis="the calls and their waits go, and the device's work stays",

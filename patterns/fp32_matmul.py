@@ -57,7 +57,7 @@ class Fp32Matmul(Pattern):
             f"and do not use the TF32 cores of this {timeline.gpu.name or 'GPU'}.",
             fix='torch.set_float32_matmul_precision("high")  # once, before training',
             events=run.trace.events(timeline.kernels.launchers(slow)),
-            site=device.site_of_kernels(run, slow),
+            site=device.in_own_code(device.site_of_kernels(run, slow)),
             count=device.per_step(run, np.count_nonzero(slow)),
             **saving.estimate(f"assuming that large matmuls run {timeline.gpu.tf32_speedup:g}x as fast"),
         )

@@ -86,6 +86,7 @@ class LaunchBound(Pattern):
         if saving < _SAVING_SHARE * device.steady_step_s(run):
             return
         ops = kernels.launchers(eager)
+        ops = ops[timeline.steady_host[ops]]
         is_compiled = kernels.launched_by(host.matching(vocabulary.COMPILED))[eager].mean() > 0.5
         draws = host.matching(r"^aten::(?:native_dropout|_fused_dropout|bernoulli_?|normal_|uniform_)$")
         yield Match(
@@ -94,7 +95,7 @@ class LaunchBound(Pattern):
             fix=_ADD_GRAPHS if is_compiled else _COMPILE,
             safety="changes-training" if not is_compiled and (draws & timeline.steady_host).any() else None,
             events=run.trace.events(ops),
-            site=device.typical_site(run, ops),
+            site=device.in_own_code(device.typical_site(run, ops)),
             count=count,
             modelled_s=saving,
             net=True,

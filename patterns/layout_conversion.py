@@ -80,7 +80,7 @@ class LayoutConversion(Pattern):
             f"{device.share_of_compute(run, transposes):.0%} of the compute time.",
             fix=fix,
             events=run.trace.events(kernels.launchers(transposes)),
-            site=device.site_of_kernels(run, transposes),
+            site=device.in_own_code(device.site_of_kernels(run, transposes)),
             count=device.per_step(run, np.count_nonzero(transposes)),
             **KernelSaving.of(run, change).estimate("the transposes and their launches go"),
         )

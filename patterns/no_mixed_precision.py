@@ -78,7 +78,7 @@ class NoMixedPrecision(Pattern):
         speedup = 1 / (1 - np.average(shares[heavy], weights=weights))
         basis = f"assuming that these kernels run {speedup:.1f}x as fast overall"
         if on_top := bool(run.matches.get("fp32-matmul")):
-            basis += f"; this is on top of TF32, and on its own it saves {saving.as_profiled_s * 1e3:.3g} ms"
+            basis += f"; on its own it saves {saving.as_profiled_s * 1e3:.3g} ms"
             saving = saving.beyond(KernelSaving.of(run, Change(device=tf32_shares(run))))
         kinds = {
             "matmuls": kernels.matmuls | kernels.products,
@@ -91,10 +91,10 @@ class NoMixedPrecision(Pattern):
         trains = run.trace.host.is_backward_node.any()
         yield Match(
             message=f"{share:.0%} of the compute time goes to float32 {' and '.join(named)}, "
-            "on a GPU with tensor cores.",
+            "on a GPU with tensor cores." + " The saving is what this adds to TF32." * on_top,
             fix=_BFLOAT16 if timeline.gpu.has_bfloat16 else _SCALED_FLOAT16 if trains else _FLOAT16,
             events=run.trace.events(kernels.launchers(heavy)),
-            site=device.site_of_kernels(run, heavy),
+            site=device.in_own_code(device.site_of_kernels(run, heavy)),
             count=device.per_step(run, np.count_nonzero(heavy)),
             net=on_top,
             **saving.estimate(basis),

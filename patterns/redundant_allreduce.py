@@ -14,6 +14,8 @@ from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.kernels import mask_of
 from torchtidy.trace.trace import Event
 
+_BUCKET_COPY = r"^torch(?:::|\.)distributed.*reducer::"
+
 _FIX = """\
 for index, batch in enumerate(micro_batches):
     is_last = index == len(micro_batches) - 1
@@ -71,17 +73,21 @@ class RedundantAllreduce(Pattern):
         calls = mask_of(host, np.concatenate(wasted))
         spans = collectives.spans_of(run, calls)
         waiting = timeline.host_communication & Intervals.of(host, spans)
-        forward = forwards[host.start[forwards].searchsorted(host.start[wasted[0][0]]) - 1]
+        pass_of = host.start[forwards].searchsorted(host.start, "right") - 1
+        in_wasted = np.isin(pass_of, pass_of[calls])
+        forward = forwards[pass_of[wasted[0][0]]]
+        # Under `no_sync`, gradients are not copied to their buckets and back either.
+        gone = calls | (in_wasted & host.matching(_BUCKET_COPY))
         synced = sum(timeline.steady_host[rows[0]] for rows in passes)
-        saving = KernelSaving.of(run, removing(run, calls) + Change(host=((waiting, 1.0),)))
+        saving = KernelSaving.of(run, removing(run, gone) + Change(host=((waiting, 1.0),)))
         yield Match(
             message=f"{len(wasted)} of {synced} backward passes all-reduce gradients that the next pass "
             "all-reduces again, before any optimizer step.",
             fix=_FIX,
-            events=run.trace.events(calls | spans),
+            events=run.trace.events(gone | spans),
             site=device.site_of_wrapper_call(run, forward),
             count=device.per_step(run, len(wasted)),
-            **saving.estimate("the part of those all-reduces that no compute hides"),
+            **saving.estimate("the part of those all-reduces that no compute hides, and their bucket copies"),
         )
 
 

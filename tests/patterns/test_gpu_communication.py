@@ -17,6 +17,7 @@ def ddp_pass(job, *, syncs=True, elements=1_000_000, reduce_us=3000):
             job.op("aten::gelu_backward", kernel="backward", device_us=4000)
         if syncs:
             with job.backward(ACCUMULATE):
+                job.op("torch::distributed::reducer::mul_out", kernel="mul", device_us=300)
                 job.all_reduce(reduce_us, elements=elements)
 
 

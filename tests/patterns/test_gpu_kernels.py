@@ -82,6 +82,15 @@ def test_a_live_run_knows_that_tf32_is_on_even_where_no_kernel_shows_it():
     assert not of_pattern(summary_of(Run(trace, facts=Facts(tf32_matmuls=True))), "fp32-matmul")
 
 
+def test_a_setting_for_the_whole_model_points_at_the_users_line():
+    job = TraceBuilder()
+    for _ in job.steps(3):
+        with job.frame("train.py", 7, "step"), job.frame("/env/site-packages/timm/layers.py", 90, "forward"):
+            job.op("aten::mm", kernel=SGEMM, device_us=1000)
+    (finding,) = found(job, "fp32-matmul")
+    assert (finding.file, finding.line) == ("train.py", 7)
+
+
 def test_tf32_in_convolutions_says_nothing_about_matmuls():
     assert found(running(("aten::cudnn_convolution", TF32_GEMM), ("aten::mm", SGEMM)), "fp32-matmul")
 

@@ -103,6 +103,13 @@ def typical_site(run: Run, rows: Column, weights: Column | None = None) -> Site:
     return max(candidates, key=lambda site: sum(frame in votes for frame in site.frames))
 
 
+def in_own_code(site: Site) -> Site:
+    """For a fix to the whole model: the user's line, and not the layer of a library that was sampled."""
+    user = site.user
+    frames = site.frames[site.frames.index(user) :] if user is not None else site.frames
+    return site._replace(frames=frames, module="")
+
+
 def site_or_annotation(run: Run, row: int) -> Site:
     """Without stacks, the nearest `record_function` around an event is the best hint to where it is."""
     event = run.trace.event(row)

@@ -93,7 +93,9 @@ class CriticalPath:
     def unhindered_s(self, shares: Shares) -> float:
         """Per step, what taking these shares off the device's work would save if the host kept up."""
         gain = float((self._device_gains(shares, self._end) - self._device_gains(None, self._end))[0])
-        return gain / max(self._timeline.window.total, 1) * self._run.profiled_step_s
+        # A device that falls behind in some of the steps works for longer than they last.
+        period = max(self._timeline.window.total, (self._device_time - self._starved).total, 1)
+        return gain / period * self._run.profiled_step_s
 
     @cached_property
     def _baseline(self) -> float:

@@ -44,11 +44,13 @@ class Intervals:
     def __and__(self, other: Intervals) -> Intervals:
         first = other.end.searchsorted(self.start, "right")
         counts = other.start.searchsorted(self.end) - first
-        mine = np.repeat(np.arange(len(self)), counts)
-        theirs = np.arange(len(mine)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
-        return Intervals(
-            np.maximum(self.start[mine], other.start[theirs]), np.minimum(self.end[mine], other.end[theirs])
-        )
+        theirs = np.repeat(first - (np.cumsum(counts) - counts), counts)
+        theirs += np.arange(len(theirs))
+        # In place, since a large trace has millions of intervals.
+        start, end = np.repeat(self.start, counts), np.repeat(self.end, counts)
+        np.maximum(start, other.start[theirs], out=start)
+        np.minimum(end, other.end[theirs], out=end)
+        return Intervals(start, end)
 
     def __sub__(self, other: Intervals) -> Intervals:
         if not len(other):
@@ -63,9 +65,9 @@ class Intervals:
     def lengths(self) -> Column:
         return self.end - self.start
 
-    @property
+    @cached_property
     def total(self) -> int:
-        return int(self._before_each[-1])
+        return int(self.lengths.sum())
 
     def before(self, times: Column) -> Column:
         """How much of the set lies before each of the times."""

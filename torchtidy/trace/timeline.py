@@ -219,7 +219,7 @@ class Timeline:
         uploads = ops & host.containing(self.kernels.calls_of(self.kernels.uploads))
         return uploads, ops & ~uploads & host.containing(mask_of(host, self.waits.rows[self.waits.is_sync]))
 
-    @cached_property
+    @property
     def _in_ops(self) -> Intervals:
         host = self.trace.host
         compiled = host.matching(vocabulary.COMPILED)
