@@ -101,9 +101,12 @@ def test_a_tensorboard_folder_with_its_other_files(tmp_path, job, analyze):
     assert analyze(logs) == {**analyze(job), "source": str(logs)}
 
 
-def test_the_stretches_of_a_repeating_schedule_are_one_rank(tmp_path, analyze):
+@pytest.mark.parametrize("header", [{}, {"distributedInfo": None}], ids=["with ranks", "without"])
+def test_the_stretches_of_a_repeating_schedule_are_one_rank(tmp_path, analyze, header):
     for stretch in (1, 2):
         builders = play(slow_loader({1}), ranks=2, steps=2)
+        for builder in builders:
+            builder.header |= header
         for event in (event for builder in builders for event in builder.events):
             event["name"] = event["name"].replace("ProfilerStep#", f"ProfilerStep#{stretch}")
             event["ts"] += stretch * 1e6

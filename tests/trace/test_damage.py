@@ -105,6 +105,12 @@ def test_an_event_beyond_repair_is_counted(tmp_path):
     assert "0 of 19 events repaired, 1 event lost (" in trace.warnings[0]
 
 
+def test_a_block_of_zeros_makes_no_event_out_of_two_halves(tmp_path):
+    first, last = (DATA.index(b'"ts"', DATA.index(name)) for name in (b"aten::mm", b"cudaLaunchKernel"))
+    trace = read(tmp_path, DATA[:first] + bytes(last - first) + DATA[last:])
+    assert len(trace.named("aten::mm")) == 2 and "1 event lost (" in trace.warnings[0]
+
+
 def test_a_cut_file_keeps_its_whole_events_and_its_header(tmp_path):
     cut = DATA.rindex(b'"dur": 70') + len(b'"dur": 7')
     trace = read(tmp_path, DATA[:cut], "trace.json.tmp")

@@ -118,6 +118,7 @@ def test_both_of_torchs_exporters(tmp_path, in_python):
         ([{"loss": 1}], "no PyTorch op or kernel"),
         ({"lr": 0.1}, 'no "traceEvents" list'),
         ({"traceEvents": None}, 'no "traceEvents" list'),
+        ({"traceEvents": list(range(6000))}, "something other than events"),
         ({"traceEvents": []}, "holds no events"),
         ({"traceEvents": [span("paint", 1, 2, "blink")]}, "no PyTorch op or kernel"),
         ({"traceEvents": [span("aten::add", None, 2)]}, "no event with a usable timestamp"),

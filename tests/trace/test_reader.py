@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+import torchtidy
 from tests.support.kineto import read, sample, span
 from torchtidy.source import Frame
 from torchtidy.trace.header import Device, Header
@@ -89,6 +90,7 @@ def test_a_deep_tree_needs_no_recursion(tmp_path):
     deepest = trace.event(depth - 1)
     assert len(list(deepest.ancestors())) == len(list(trace.event(0).descendants())) == depth - 1
     assert len(deepest.site.frames) == depth
+    assert torchtidy.analyze(trace.source).to_dict()["warnings"] == []
 
 
 def test_kernels_are_linked_by_correlation_and_not_by_external_id(tmp_path):

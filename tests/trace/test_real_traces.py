@@ -3,6 +3,9 @@ import json
 import pytest
 
 from tests.support.shared import TRACES, shared_trace
+from torchtidy.analysis.run import Run
+from torchtidy.analysis.settings import Settings
+from torchtidy.flow import build_report
 from torchtidy.trace.columns import KERNEL
 from torchtidy.trace.reader import read_trace
 
@@ -18,6 +21,10 @@ def test_counts_agree_with_an_independent_count(file):
     assert (device.launch < 0).sum() == facts["glitches"]["device_events_without_launch"]
     assert host.outermost(host.named("aten::item", "aten::_local_scalar_dense")).sum() == facts["item_calls"]
     assert (trace.has_shapes, trace.warnings) == (facts["has_shapes"], [])
+
+    report = build_report(Run(trace), Settings.load(None, None, None)).to_dict()
+    assert (report["kernels"], report["steps"]) == (facts["kernels"], facts["profiler_steps"])
+    assert not [warning for warning in report["warnings"] if "failed" in warning or "could not" in warning]
 
 
 def test_kernels_reach_their_op_and_its_function_where_external_ids_mislead():

@@ -128,14 +128,12 @@ def _largest_job(files: Sequence[RankFile], warnings: list[str]) -> list[RankFil
 
 def _by_process(files: Sequence[RankFile]) -> list[list[RankFile]]:
     processes: list[list[RankFile]] = []
-    by_id: defaultdict[str, list[list[RankFile]]] = defaultdict(list)
+    latest: dict[str, list[RankFile]] = {}
     for file in files:
-        # Containers give the same process id to different ranks.
-        same_id = by_id[file.process]
-        own = next((group for group in same_id if file.continues(group) or _is_twin(file, group[0])), None)
-        if own is None:
-            own = []
-            same_id.append(own)
+        # Containers give the same process id to different ranks. By name, one rank's files are neighbours.
+        own = latest.get(file.process)
+        if not (own and (file.continues(own) or _is_twin(file, own[-1]))):
+            own = latest[file.process] = []
             processes.append(own)
         own.append(file)
     return processes

@@ -17,6 +17,8 @@ from torchtidy.trace.records import Record, decode_record, decode_records
 from torchtidy.trace.salvage import EVENT_KEYS, salvage_header, salvage_record
 
 MAX_VALUE_BYTES = 64 << 20  # for one event, and for the header
+# So many lost values, each too short to have been an event, are not worth going through.
+_MOST_SCRAPS, _SCRAP_BYTES = 5000, 40
 _HEADER_REACH = 1 << 18  # how far past a nested list of events the trace's own is looked for
 
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
@@ -180,6 +182,8 @@ class Document:
         if record is None:
             self.damage.lost += 1
             self.damage.lost_bytes += len(piece)
+            if self.damage.lost > max(_MOST_SCRAPS, self.damage.lost_bytes / _SCRAP_BYTES):
+                raise TorchtidyError(f'{self._path} has something other than events in its "traceEvents"')
             return []
         self.damage.repaired += not _is_json(piece)
         return [record]

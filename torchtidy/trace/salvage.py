@@ -32,6 +32,8 @@ _UNREADABLE = (ValueError, ArithmeticError)
 
 
 def salvage_record(piece: bytes) -> Record | None:
+    if b"\0" * 16 in piece:  # a block that never reached the disk, with parts of two events around it
+        return None
     text = piece.decode(errors="replace")
     try:
         fields = _decoder.decode(text)
