@@ -268,6 +268,7 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 MODULE_CALL_OVERRIDE = "_compiled_call_impl"
 
 
+@hide_frame_from_dynamo
 def call_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 

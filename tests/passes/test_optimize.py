@@ -71,6 +71,14 @@ def test_a_slice_of_an_optimized_sequential_is_an_ordinary_module():
         agree(clone(fast[:2]), eager[:2], X)
 
 
+def test_other_tracers_see_the_original():
+    fast, eager = twins(Net().eval())
+    agree(torch.fx.symbolic_trace(nn.Sequential(fast)), eager, X)
+    agree(torch.export.export(fast, (X,)).module(), eager, X)
+    agree(torch.compile(fast, backend="eager", fullgraph=True), eager, X)
+    assert not names(fast)
+
+
 def test_it_decorates_a_method():
     class Scaled(nn.Module):
         def __init__(self, scale):

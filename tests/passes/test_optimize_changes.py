@@ -152,6 +152,28 @@ def test_a_caller_cannot_spoil_a_constant():
     assert torch.equal(fast(X)[1], torch.arange(4.0).sin()) and names(fast) == {"reuse-results"}
 
 
+def test_results_that_overlap_go_on_sharing_memory():
+    def function(x):
+        table = torch.arange(8.0).sin()
+        return x + 1, table[:5], table[4:]
+
+    _, first, second = torchtidy.optimize(function)(X)
+    first.zero_()
+    assert second[0] == 0
+
+
+def test_a_region_without_autocast_inside_one_with_it():
+    def function(x):
+        with torch.autocast("cpu", enabled=False):
+            precise = (x @ x.T).exp() + (x @ x.T).exp()
+        return precise, (x @ x.T).exp() + (x @ x.T).exp()
+
+    fast = torchtidy.optimize(function, exact=True)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(fast(X), function(X), rtol=0, atol=0)
+    assert names(fast) == {"reuse-results"}
+
+
 def test_a_caller_may_change_a_result_before_backward():
     def function(x):
         return torch.log(torch.softmax(x, -1))

@@ -1,12 +1,12 @@
 """What a pass edits a graph with. Nothing changes until the whole match is accepted."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torchtidy.dataflow.graph import Op, Value
+from torchtidy.dataflow.layout import dense_strides, has_strides
 from torchtidy.passes.base import Declined
 from torchtidy.passes.lift import Lifted
 from torchtidy.passes.liveness import Edits, Position
@@ -14,7 +14,7 @@ from torchtidy.passes.lower import as_function
 from torchtidy.passes.measure import require_faster, sample
 from torchtidy.passes.metadata import NoMetadata, is_symbolic, leaves, mapped, size_of
 from torchtidy.passes.spelling import FUNCTION, LITERAL, operator_for, resolve, schema_of
-from torchtidy.passes.substitution import Sharing, Substitution, same_strides
+from torchtidy.passes.substitution import Sharing, Substitution
 
 
 class Editor:
@@ -212,19 +212,12 @@ class Editor:
         """`new` in memory of its own, laid out as `old` was."""
         self._beside(old, new)
         order = sorted(range(old.ndim), key=lambda dim: -self.graph.hint(old.stride[dim]))
-        if same_strides(old, replace(old, stride=_dense_strides(old, range(old.ndim)))):
+        if has_strides(old, dense_strides(old, range(old.ndim))):
             return self.call("clone", new, memory_format="contiguous_format")
-        if same_strides(old, replace(old, stride=_dense_strides(old, order))):
+        if has_strides(old, dense_strides(old, order)):
             copy = self.call("clone", self.call("permute", new, order), memory_format="contiguous_format")
             return self.call("permute", copy, [order.index(dim) for dim in range(old.ndim)])
         copy = self.call("clone", new, memory_format="contiguous_format")
         if substitution.layout_serves(old, copy):
             return copy
         raise Declined("a result has gaps or overlaps in memory, which a copy would not keep")
-
-
-def _dense_strides(value: Value, order: Iterable[int]) -> tuple[Any, ...]:
-    strides, step = [1] * value.ndim, 1
-    for dim in reversed(list(order)):
-        strides[dim], step = step, step * value.shape[dim]
-    return tuple(strides)

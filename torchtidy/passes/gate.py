@@ -1,6 +1,7 @@
 """Decides, frame by frame, whether Dynamo traces it and whether what it made is worth keeping."""
 
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
@@ -15,6 +16,7 @@ from torchtidy.passes.modes import Mode
 from torchtidy.passes.tracing import MAX_NODES, Retrace, TooLarge, is_left_alone, tracing
 from torchtidy.source import Frame, Site, is_framework
 
+_UPDATER = re.compile(r"(?:Optimizer|GradScaler)\.|<function \w+\.step |_torchdynamo_disable")
 _MAX_COMPILES = 8  # of one function, as in Dynamo
 # Passes do more with fixed sizes, and a loop's last batch should not cost the others that.
 _STATIC_COMPILES = 2
@@ -128,12 +130,14 @@ class Gate:
     def _convert(self, convert: Callable[[], Any], *, is_static: bool) -> Any:
         for_compiler = self._compiler.options.backend is not None
         traced = partial(tracing, for_compiler=for_compiler, is_static=is_static)
+        self._compiler.may_retrace = True
         try:
             with traced(through_tensor_indices=True):
                 return convert()
         except Exception as error:
             if not isinstance(getattr(error, "inner_exception", None), Retrace):
                 raise
+        self._compiler.may_retrace = False
         with traced(through_tensor_indices=False):
             return convert()
 
@@ -146,6 +150,6 @@ class Gate:
 
 def _summary(message: str) -> str:
     """Dynamo's messages run to many lines, of which the first says what happened."""
-    if "Optimizer." in message or "_torchdynamo_disable" in message:
-        return "an optimizer, which is never traced"
+    if _UPDATER.search(message):
+        return "an optimizer, scheduler or scaler, which is never traced"
     return next((line.strip() for line in message.splitlines() if line.strip()), "no reason given")

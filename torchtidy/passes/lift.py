@@ -50,7 +50,10 @@ class Lifted:
 def lift(module: fx.GraphModule, example_inputs: Sequence[Any], like: Lifted | None = None) -> Lifted:
     """`like` is an earlier version of the same graph, from which ops' metadata is reused."""
     with compat.without_dispatch_modes():
-        return _Lifter(module, example_inputs, like.metadata if like else None).run()
+        lifter = _Lifter(module, example_inputs, like.metadata if like else None)
+        # Autocast would take the ops apart before the spy sees them. Each op is given its own mode instead.
+        with Mode.current()._replace(autocast=()).entered():
+            return lifter.run()
 
 
 def example_of(node: fx.Node) -> Any:

@@ -65,7 +65,8 @@ class _Function:
     __wrapped__: Callable[..., Any]
 
     def __init__(self, function: Callable[..., Any], options: Options, dynamic: bool | None) -> None:
-        functools.update_wrapper(self, function, updated=())
+        # `torch.export` reads the code of a model's `forward`.
+        functools.update_wrapper(self, function, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), updated=())
         self.settings = options, dynamic
         self._compiler = Compiler(options)
         self._gate = Gate(self._compiler)
@@ -79,8 +80,8 @@ class _Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
-        # Dynamo keeps no guard on the hooks for all modules.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.has_global_hooks():
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.is_fx_tracing()
+        if is_traced or compat.has_global_hooks():  # on which Dynamo keeps no guard
             return function(*args, **kwargs)
         if self._compiler.rewrites.applied or self._compiler.options.backend is not None:
             return self._compiled(*args, **kwargs)

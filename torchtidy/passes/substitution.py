@@ -5,70 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 
 from torchtidy.dataflow.graph import Op, Value
+from torchtidy.dataflow.layout import same_strides
+from torchtidy.passes.aliasing import is_multi_view, is_saved_by_maker, is_view_of, maker_of, may_overlap, saves_inputs
 from torchtidy.passes.base import Declined
 from torchtidy.passes.lift import Lifted
 from torchtidy.passes.liveness import Edits
 from torchtidy.passes.metadata import NoMetadata, mapped
-from torchtidy.passes.spelling import FUNCTION
 
-# Autograd refuses an in-place change to what these return.
-_MULTI_VIEWS = frozenset(
-    ["chunk", "dsplit", "hsplit", "split", "split_with_sizes", "tensor_split", "unbind", "vsplit"]
-)
-# Their backward needs none of their inputs.
-_SAVE_NO_INPUT = frozenset(
-    [
-        "add",
-        "add_",
-        "cat",
-        "clone",
-        "concat",
-        "concatenate",
-        "contiguous",
-        "copy_",
-        "exp",
-        "flatten",
-        "flip",
-        "hstack",
-        "index_select",
-        "log_softmax",
-        "mean",
-        "neg",
-        "relu",
-        "repeat",
-        "reshape",
-        "roll",
-        "rsub",
-        "sigmoid",
-        "softmax",
-        "stack",
-        "sub",
-        "sub_",
-        "sum",
-        "tanh",
-        "to",
-        "vstack",
-    ]
-)
-_SAVE_RESULT = frozenset(
-    [
-        "exp",
-        "expm1",
-        "log_softmax",
-        "logsumexp",
-        "reciprocal",
-        "relu",
-        "rsqrt",
-        "scaled_dot_product_attention",
-        "sigmoid",
-        "softmax",
-        "sqrt",
-        "tan",
-        "tanh",
-    ]
-)
 _READ_THE_LAYOUT = ("as_strided", "as_strided_copy", "as_strided_scatter")
 _LAYOUT_BUDGET = 2000  # ops through which other strides are followed before a copy is made instead
 
@@ -79,7 +25,6 @@ class Sharing:
 
     groups: dict[int, frozenset[int]] = field(default_factory=dict)  # storages that have become one
     restrided: set[Value] = field(default_factory=set)
-    copies: int = 0
 
     def group(self, storage: int) -> frozenset[int]:
         return self.groups.get(storage) or frozenset((storage,))
@@ -94,7 +39,6 @@ class Substitution:
         self._dead = edits.dead()
         self._earlier = earlier
         self.sharing = Sharing()
-        self.changes_bits = False
         self._facts: dict[tuple[str, int], bool] = {}
 
     def check(self, old: Value, new: Value) -> bool:
@@ -136,11 +80,7 @@ class Substitution:
         return self._fact("saved", storage, lambda value: any(map(self._saves_inputs, value.users)))
 
     def _saves_inputs(self, op: Op) -> bool:
-        if op in self._dead or not op.grad_enabled or not any(value.requires_grad for value in op.outputs):
-            return False
-        is_view = not op.writes and op.output.storage == op.inputs[0].storage
-        is_scaling = op.name in ("mul", "div") and len(op.inputs) == 1 and op.args["self"] is op.inputs[0]
-        return not (is_view or is_scaling or op.name in _SAVE_NO_INPUT)
+        return op not in self._dead and saves_inputs(op)
 
     def _is_written(self, storages: Iterable[int], after: Op | None) -> bool:
         return any(
@@ -152,7 +92,7 @@ class Substitution:
     def _check_same_memory(self, old: Value, new: Value) -> bool:
         is_changed = self._is_written([old.storage], old.producer)
         is_seen = any(view in self._lifted.returned for view in self._views(old))
-        if old.requires_grad and (is_changed or is_seen) and _is_multi_view(new) and not _is_multi_view(old):
+        if old.requires_grad and (is_changed or is_seen) and is_multi_view(new) and not is_multi_view(old):
             raise Declined(
                 "a view is changed in place or returned, which autograd forbids for a split's pieces"
             )
@@ -176,20 +116,17 @@ class Substitution:
         if len(views) == len(self._graph.aliases(old)):
             return
         is_outside = self._is_outside(old.storage)
-        is_changed = self._is_written([old.storage], old.producer)
-        is_seen = not views.isdisjoint(self._lifted.returned)
-        if not (is_outside or is_changed or is_seen):
-            if not any(op.writes and op.writes[0].storage == old.storage for op in self._edits.erased):
-                return
-        others = [alias for alias in self._graph.aliases(old) if alias not in views]
         if is_outside and any(op.writes and op.writes[0].storage == old.storage for op in self._edits.erased):
             return  # the pass has taken over the writes, and answers for them
+        is_changed = self._is_written([old.storage], old.producer)
+        seen = views & self._lifted.returned
+        if not (is_changed or seen):
+            return
+        others = [alias for alias in self._graph.aliases(old) if alias not in views]
         if is_changed and (is_outside or any(self._is_read_later(alias, old.producer) for alias in others)):
             raise Declined("a piece shares memory with a tensor that is changed in place later")
-        if is_seen and (
-            is_outside
-            or any(alias in self._lifted.returned and alias not in self._edits.replaced for alias in others)
-        ):
+        pairs = product(seen, self._lifted.returned.intersection(others))
+        if seen and (is_outside or any(may_overlap(*pair) for pair in pairs)):
             raise Declined("a returned view would no longer share memory with its base")
 
     def _is_read_later(self, value: Value, since: Op) -> bool:
@@ -220,7 +157,7 @@ class Substitution:
     @cached_property
     def _fresh_storages(self) -> set[int]:
         replacements = Counter(new.storage for new in self._edits.replaced.values())
-        allocated = {out.storage for op in self._edits.emitted for out in op.outputs if not _is_view(out, op)}
+        allocated = {out.storage for op in self._edits.emitted for out in op.outputs if not is_view_of(out, op)}
         leaked = {
             value.storage
             for op in self._edits.emitted
@@ -245,16 +182,16 @@ class Substitution:
         """Whether backward would now fail if the caller changed this value in place."""
         if not new.requires_grad:
             return False
-        if _is_multi_view(new) or any(map(self._is_saved, storages)):
+        if is_multi_view(new) or any(map(self._is_saved, storages)):
             return True
-        is_emitted = _maker(new) in self._edits.emitted
-        return _is_saved_by_maker(new) and not (is_emitted and _is_saved_by_maker(old))
+        is_emitted = maker_of(new) in self._edits.emitted
+        return is_saved_by_maker(new) and not (is_emitted and is_saved_by_maker(old))
 
     def layout_serves(self, old: Value, new: Value) -> bool:
-        """Follow other strides through the graph until they are gone, and see that nothing depends on them."""
-        if old.offset != new.offset or not same_strides(old, new):
-            if any(user.name in _READ_THE_LAYOUT for view in self._views(old) for user in view.users):
-                return False
+        """Follow other strides through the graph until they are gone, and see that nothing minds them."""
+        is_moved = old.offset != new.offset or not same_strides(old, new)
+        if is_moved and any(user.name in _READ_THE_LAYOUT for v in self._views(old) for user in v.users):
+            return False
         if same_strides(old, new):
             return True
         if self._exact:
@@ -276,7 +213,6 @@ class Substitution:
         if not self._lifted.returned.isdisjoint(changed):
             return False
         self.sharing.restrided.update(changed)
-        self.changes_bits = True
         return True
 
     def _outputs_with(self, op: Op, changed: dict[Value, Value]) -> tuple[Value, ...] | None:
@@ -289,36 +225,7 @@ class Substitution:
             return None
         # `reshape` and `contiguous` choose by the strides whether to share memory.
         same_choice = all(
-            _is_view(before, op) == _is_view(after, redone)
+            is_view_of(before, op) == is_view_of(after, redone)
             for before, after in zip(op.outputs, redone.outputs, strict=True)
         )
         return redone.outputs if same_choice else None
-
-
-def same_strides(first: Value, second: Value) -> bool:
-    pairs = zip(first.shape, first.stride, second.stride, strict=True)
-    return 0 in first.shape or all(size == 1 or mine == theirs for size, mine, theirs in pairs)
-
-
-def _is_view(value: Value, op: Op) -> bool:
-    return any(value.storage == source.storage for source in op.inputs)
-
-
-def _maker(value: Value) -> Op | None:
-    """The op that allocated the value's memory."""
-    while value.producer is not None and _is_view(value, value.producer):
-        value = value.producer.inputs[0]
-    return value.producer
-
-
-def _is_saved_by_maker(value: Value) -> bool:
-    maker = _maker(value)
-    return maker is not None and (maker.name in _SAVE_RESULT or maker.name == FUNCTION)
-
-
-def _is_multi_view(value: Value) -> bool:
-    while value.producer is not None and _is_view(value, value.producer):
-        if value.producer.name in _MULTI_VIEWS:
-            return True
-        value = value.producer.inputs[0]
-    return False
