@@ -3,8 +3,9 @@
     python -m benchmarks.reader [compare] [large] [scaling] [startup] [--traces DIR] [--hta-python PYTHON]
 
 `compare` runs beside gunzip with `json.loads`, typed msgspec structs and Holistic Trace Analysis (which
-is left out unless `--hta-python` has it). Every figure comes from a fresh process, with the collector off
-and imports not timed. Times are CPU seconds, best of a few. Memory is the process's peak, imports included.
+is left out unless `--hta-python` has it, with pandas below 3). Every figure comes from a fresh process, with
+the collector off and imports not timed. Times are CPU seconds, best of a few. Memory is the process's peak,
+imports included.
 """
 
 import argparse

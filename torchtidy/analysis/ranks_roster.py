@@ -52,7 +52,7 @@ def assign_ranks(files: Sequence[RankFile], warnings: list[str]) -> dict[int, li
     """Each rank's files, earliest first."""
     files = _largest_job(files, warnings)
     claims: defaultdict[int, list[RankFile]] = defaultdict(list)
-    unnumbered = []
+    unnumbered: list[RankFile] = []
     for file in files:
         rank = _stated_rank(file)
         (unnumbered if rank is None else claims[rank]).append(file)

@@ -36,4 +36,5 @@ def aten_ops(host: HostColumns) -> Mask:
 def real_ops(host: HostColumns) -> Mask:
     """Ops and runtime calls. Early traces file steps and other annotations under ops too."""
     is_op = (host.kind == OP) & host.where(lambda name: "::" in name)
-    return is_op | (host.kind == RUNTIME) | host.is_backward_node
+    real: Mask = is_op | (host.kind == RUNTIME) | host.is_backward_node
+    return real
