@@ -34,7 +34,8 @@ for fixed in (False, True):
             optimizer.zero_grad()
             prof.step()
     reports["fixed" if fixed else "slow"] = prof.report(benchmark=False).to_dict()
-print(json.dumps(reports))
+with open(f"{store}.{rank}.json", "w") as file:
+    json.dump(reports, file)
 dist.destroy_process_group()
 """
 
@@ -49,18 +50,14 @@ def test_real_ddp_on_gloo(tmp_path):
     script.write_text(GLOO_JOB)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, script, str(rank), tmp_path / "store"], env=env, stdout=subprocess.PIPE
-        )
-        for rank in range(2)
-    ]
+    store = tmp_path / "store"
+    ranks = [subprocess.Popen([sys.executable, script, str(rank), store], env=env) for rank in range(2)]
     try:
-        outputs = [process.communicate(timeout=240)[0] for process in ranks]
+        assert [process.wait(timeout=240) for process in ranks] == [0, 0]
     finally:
         for process in ranks:
             process.kill()
-    reports = json.loads(outputs[0])
+    reports = json.loads(Path(f"{store}.0.json").read_text())
     slow, fixed = (
         {f["pattern"]: f for f in report["findings"] + report["minor"]} for report in reports.values()
     )
