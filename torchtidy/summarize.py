@@ -14,6 +14,7 @@ from torchtidy.errors import one_line
 from torchtidy.estimate import timeline
 from torchtidy.estimate.total import total_saving_s
 from torchtidy.estimate.unreplayed import unreplayed
+from torchtidy.trace.vocabulary import LAUNCH_CALL
 
 T = TypeVar("T")
 # An estimate for each cause, or None where its fix measured no faster.
@@ -58,6 +59,7 @@ def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -
         *run.warnings,
         *_distortion(run),
         *_missing_lines(run, summary),
+        *_missing_kernels(run),
         *checked.warnings,
     )
     summary.warnings = list(dict.fromkeys(warnings))
@@ -102,6 +104,15 @@ def _missing_lines(run: Run, summary: Summary) -> list[str]:
     if run.graph is not None or run.trace.has_stacks or not summary.findings:
         return []
     return ["The trace has no Python stacks, so findings have no line. Record with with_stack=True."]
+
+
+def _missing_kernels(run: Run) -> list[str]:
+    if len(run.trace.device) or not run.trace.host.matching(LAUNCH_CALL).any():
+        return []
+    return [
+        "The trace has launches but no kernels, so the device was not analysed. "
+        "Record with ProfilerActivity.CUDA."
+    ]
 
 
 def _device_name(run: Run) -> str:

@@ -136,3 +136,11 @@ def test_a_pack_plugs_in_by_entry_point(tmp_path):
 def test_analyze_names_what_it_cannot_take():
     with pytest.raises(torchtidy.TorchtidyError, match="cannot analyze a dict"):
         torchtidy.analyze({})
+
+
+def test_launches_without_kernels_are_not_taken_for_a_clean_run():
+    job = TraceBuilder(gpu=None)
+    with job.span("cudaLaunchKernel"):
+        job.python(5)
+    (warning,) = summarize(job.run(), Settings()).warnings
+    assert "launches but no kernels" in warning

@@ -85,3 +85,15 @@ def test_durations_have_three_digits(seconds, text):
 
 def test_ranks_are_listed_as_ranges():
     assert wording.ranges([7, 0, 1, 2, 3, 5]) == "0-3, 5, 7"
+
+
+def test_idle_time_that_the_verdict_leaves_out_is_named():
+    report = full_summary()
+    report.breakdown.idle_s = {"start-up": 0.03, "syncs": 0.01}
+    assert "idle 40% (30% start-up)" in terminal.render(report)
+
+
+def test_the_rank_table_comes_with_the_case_against_the_straggler():
+    report = full_summary()
+    report.minor.append(finding("straggler", message="Rank 1 is late, on thin evidence.", ranks=[1]))
+    assert "Rank 1 is late, on thin evidence." in terminal.render(report)

@@ -39,8 +39,7 @@ def _opening(summary: Summary) -> Iterator[str]:
     yield "## torchtidy report"
     yield f"**{wording.headline(summary)}**"
     if breakdown := summary.breakdown:
-        shares = (f"{name} {wording.percent(share)}" for name, _, share in wording.parts(breakdown.parts_s))
-        yield text(f"{wording.verdict(breakdown)} Time goes to: {', '.join(shares)}.")
+        yield text(f"{wording.verdict(breakdown)} Time goes to: {', '.join(wording.shares(breakdown))}.")
     about = [code(wording.file_name(summary.source)), *map(text, wording.subtitle(summary))]
     yield " · ".join(filter(None, about))
 

@@ -108,8 +108,7 @@ def _opening(summary: Summary, style: Style) -> list[str]:
     lines = style.wrap(f"torchtidy: {about}", "dim", most=2)
     if breakdown := summary.breakdown:
         lines += style.wrap(wording.verdict(breakdown), most=4)
-        shares = (f"{name} {wording.percent(share)}" for name, _, share in wording.parts(breakdown.parts_s))
-        lines += style.wrap(" · ".join(shares), "dim")
+        lines += style.wrap(" · ".join(wording.shares(breakdown)), "dim")
     return lines + style.wrap(wording.headline(summary), "bold")
 
 

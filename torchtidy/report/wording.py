@@ -26,6 +26,7 @@ RANK_HEADERS = ("rank", "step", "waits for others", "kernels", "verdict")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARY_PREFIX = re.compile(r"^.*[/\\](?:site|dist)-packages[/\\]")
 _LONGEST_LINE = 400
+_NOT_STEADY_STATE = ("start-up", "unrecorded work")
 
 
 def printable(text: str) -> str:
@@ -146,6 +147,8 @@ def pass_outcome(finding: Finding) -> str:
         return f"{outcome} {sentence(finding.pass_note)}" if finding.pass_note else outcome
     if finding.pass_note:
         return f"No saving from torchtidy.optimize is claimed: {finding.pass_note.rstrip('.')}."
+    if finding.evidence == "likely":
+        return "The pass was not tried, since a trace holds no graph. With torchtidy.profile() it is."
     return "The pass was not run on this match."
 
 
@@ -266,7 +269,7 @@ def replay_facts(benchmark: Benchmark) -> list[str]:
 
 def frequency(finding: Finding, summary: Summary) -> str:
     often = f"{'once' if finding.count == 1 else counted(finding.count, 'time')} per {period(summary)}"
-    return f"{often}, costing {duration(finding.cost_s)}" if finding.cost_s else often
+    return f"{often}, taking {duration(finding.cost_s)}" if finding.cost_s else often
 
 
 def estimate_facts(finding: Finding, summary: Summary) -> str:
@@ -284,6 +287,17 @@ def _basis(finding: Finding) -> str:
 
 def verdict(breakdown: Breakdown) -> str:
     return f"{breakdown.verdict.capitalize()}. {sentence(breakdown.reason)}"
+
+
+def shares(breakdown: Breakdown) -> list[str]:
+    """Such as `idle 49% (45% start-up)`, where the verdict leaves that much of the idle time out."""
+    whole = sum(breakdown.parts_s.values())
+    aside = ((cause, fraction(breakdown.idle_s.get(cause, 0.0), whole)) for cause in _NOT_STEADY_STATE)
+    note = ", ".join(f"{percent(share)} {cause}" for cause, share in aside if share >= 0.05)
+    return [
+        f"{name} {percent(share)}" + (f" ({note})" if note and name == "idle" else "")
+        for name, _, share in parts(breakdown.parts_s)
+    ]
 
 
 def parts(seconds_by_name: dict[str, float]) -> list[tuple[str, float, float]]:
