@@ -237,6 +237,10 @@ def profiler_start_methods() -> list[tuple[type, str]]:
 AUTOGRAD_ENGINE = (torch.autograd, "_engine_run_backward")
 
 
+# What `torch.utils.swap_tensors` calls, as (owner, name).
+TENSOR_SWAP = (torch._C, "_swap_tensor_impl")
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -307,6 +311,25 @@ def run_frame_as_it_is(*, and_its_callees: bool) -> Any:
 
     callees = FrameAction.SKIP if and_its_callees else FrameAction.DEFAULT
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, callees), apply_to_code=False)
+
+
+def mark_code(code: Any, answer: Any) -> None:
+    """Have Dynamo take a gate's answer for this code without asking, or with None, ask again."""
+    frames: Any = torch._C._dynamo.eval_frame
+    asking = frames._FrameExecStrategy(frames._FrameAction.DEFAULT, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(code, asking if answer is None else answer.frame_exec_strategy)
+
+
+def is_tracing_padded_inference(tracer: Any) -> bool:
+    """Whether Dynamo is inside a TransformerEncoder that is in eval mode and was given a padding mask."""
+    frame = tracer.output_graph.current_tx
+    while frame is not None and frame.f_code is not torch.nn.TransformerEncoder.forward.__code__:
+        frame = getattr(frame, "parent", None)
+    if frame is None:
+        return False
+    encoder, mask = (frame.symbolic_locals.get(name) for name in ("self", "src_key_padding_mask"))
+    is_training = getattr(getattr(encoder, "value", None), "training", False)
+    return mask is not None and not (is_training or mask.is_python_constant())
 
 
 def dynamo_skips(code: Any) -> bool:

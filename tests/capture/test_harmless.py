@@ -1,17 +1,22 @@
 """With and without `profile()`, a program does exactly the same."""
 
 import gc
+import io
 import os
+import pdb
 import sys
 import threading
+import time
 import weakref
 
 import coverage
 import pytest
 import torch
 import torch.nn.functional as F
+from tabulate import tabulate
 from torch import nn
 from torch.autograd.profiler import record_function
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -60,13 +65,6 @@ def with_subclass(model, x):
     return model(x.as_subclass(Tagged)).as_subclass(torch.Tensor) * (Tagged.calls - before)
 
 
-def with_many_sparse_ops(model, x):
-    adjacency = torch.eye(4).to_sparse_csr()
-    for _ in range(2):
-        x = adjacency @ model(x)
-    return x
-
-
 FORWARDS = {
     "checkpoint": lambda model, x: checkpoint(model, x, use_reentrant=False),
     "reentrant checkpoint": lambda model, x: checkpoint(model, x.requires_grad_(), use_reentrant=True),
@@ -74,7 +72,6 @@ FORWARDS = {
     "custom function": lambda model, x: Square.apply(model(x)),
     "torch.func": lambda model, x: torch.vmap(torch.func.grad(lambda row: row.sin().sum()))(model(x)),
     "sparse coo": lambda model, x: torch.sparse.mm(torch.eye(4).to_sparse(), model(x)),
-    "sparse csr": with_many_sparse_ops,
     "subclass": with_subclass,
     "threads": with_threads,
     "linalg": lambda model, x: torch.linalg.eigvalsh(model(x)[:, :4]) + torch.linalg.svdvals(model(x)).prod(),
@@ -102,13 +99,91 @@ def assert_captured(run):
     assert run.graph.ops
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR")
 @pytest.mark.parametrize("name", FORWARDS)
 def test_training_is_bit_equal_and_silent(name, capfd):
     different, run = differences(lambda: training(FORWARDS[name]))
     assert different == []
     assert_captured(run)
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_sparse_csr_is_bit_equal_and_silent(capfd):
+    adjacency = torch.eye(4).to_sparse_csr()
+    different, run = differences(lambda: training(lambda model, x: adjacency @ model(adjacency @ x)), steps=4)
+    assert different == []
+    assert_captured(run)
+    assert [op.opaque for op in run.graph.named("matmul")] == [True, True]
+    assert capfd.readouterr().err == ""
+
+
+def test_another_threads_op_may_span_two_recordings():
+    go, entered, release = threading.Event(), threading.Event(), threading.Event()
+
+    class Slow(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            entered.set()
+            release.wait()
+            return x
+
+    thread = threading.Thread(target=lambda: go.wait() and Slow.apply(torch.ones(2)).cos())
+    thread.start()
+    with torchtidy.profile() as prof:
+        go.set()
+        while not entered.is_set():
+            time.sleep(0.01)
+        prof.step()
+        release.set()
+        while thread.is_alive():
+            time.sleep(0.01)
+        torch.ones(2).sin()
+        prof.step()
+    assert [op.name for op in prof.run().graph.ops] == ["ones", "sin"]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_new_thread_may_use_sparse_csr_and_later_a_profiler():
+    used, left, names = threading.Event(), threading.Event(), []
+
+    def work():
+        torch.eye(3).to_sparse_csr() @ torch.ones(3, 3)
+        used.set()
+        left.wait()
+        with torch.profiler.profile() as theirs:
+            torch.ones(2).sin()
+        names.extend(event.name for event in theirs.events())
+
+    thread = threading.Thread(target=work)
+    with torchtidy.profile():
+        thread.start()
+        while not used.is_set():
+            time.sleep(0.01)
+    left.set()
+    thread.join()
+    assert "aten::sin" in names
+
+
+def test_a_variable_that_another_thread_writes_loses_no_update():
+    count = 0
+
+    def counting():
+        nonlocal count
+        for _ in range(200_000):
+            count += 1
+
+    def step():
+        thread.start()
+        while thread.is_alive():
+            torch.ones(2) * count
+
+    thread, interval = threading.Thread(target=counting), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        profiled(step, steps=1)
+    finally:
+        sys.setswitchinterval(interval)
+    assert count == 200_000
 
 
 @pytest.mark.parametrize("name", ["split_cat_roundtrip", "zero_grad_fill"])
@@ -138,6 +213,8 @@ def test_the_transformer_fast_path_stays_on(padded):
 
     different, run = differences(build, explicit=False)
     assert different == []
+    assert ["nested tensors" in warning for warning in run.warnings] == [True] * padded
+    assert run.graph.named("select", "copy_") == []
     assert len(run.trace.named("aten::_transformer_encoder_layer_fwd")) == 3 * (1 + padded)
 
 
@@ -170,6 +247,27 @@ def test_compiled_code_is_compiled_once_and_stays_compiled(warm, explicit):
     assert [op.name[:21] for op in prof.run().graph.ops if op.opaque] == ["Torch-Compiled Region"]
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_compiled_module_marks_steps_and_is_not_compiled_again(in_place):
+    class Annotated(nn.Linear):
+        def forward(self, x):
+            with record_function("inner"):
+                return super().forward(x).relu()
+
+    torch.compiler.reset()
+    compilations = []
+    options = {"backend": lambda graph, inputs: compilations.append(graph) or graph, "fullgraph": True}
+    model = Annotated(4, 4)
+    compiled = model.compile(**options) or model if in_place else torch.compile(model, **options)
+    compiled(torch.ones(4))
+    with torchtidy.profile() as prof:
+        for _ in range(13):
+            compiled(model(torch.ones(4)).detach())
+    compiled(torch.ones(4))
+    assert len(compilations) == 1
+    assert len(prof.run().trace.steps) == 3
+
+
 def test_torch_cond_works():
     torch.compiler.reset()
     x = torch.ones(3)
@@ -186,11 +284,11 @@ def test_no_activation_is_kept_alive():
     def step():
         scale = 2
         hidden = layer(torch.ones(4, 8))
-        storage = weakref.ref(hidden.untyped_storage())
+        storage = StorageWeakRef(hidden.untyped_storage())
         total = (hidden * scale).sum()
         del hidden
         total.backward()
-        alive.append(storage() is not None)
+        alive.append(not storage.expired())
 
     gc.disable()
     try:
@@ -198,6 +296,28 @@ def test_no_activation_is_kept_alive():
     finally:
         gc.enable()
     assert alive == [False] * 12
+
+
+@pytest.mark.parametrize("at", [0, 2, 4, 8, 11])
+def test_parameters_can_be_swapped(at):
+    model = nn.Linear(2, 2)
+    with torchtidy.profile() as prof:
+        for index in range(12):
+            model(torch.ones(2))
+            if index == at:
+                torch.utils.swap_tensors(model.weight, nn.Parameter(torch.zeros(2, 2)))
+            prof.step()
+    assert not model.weight.any()
+    assert_captured(prof.run())
+
+
+def test_a_model_that_is_dropped_is_freed_at_once():
+    with torchtidy.profile():
+        dropped = nn.Linear(2, 2)
+        dropped(torch.ones(2)).sum().backward()
+        weight = weakref.ref(dropped.weight)
+        del dropped
+        assert weight() is None
 
 
 def test_a_dictionary_of_locals_is_left_alone():
@@ -327,7 +447,9 @@ def test_a_debugger_that_starts_in_a_recorded_step_is_left_in_place():
 
 @pytest.mark.parametrize("order", ["around", "inside", "warming up"])
 def test_another_profiler_is_named_and_keeps_its_data(order):
-    schedule = torch.profiler.schedule(wait=0, warmup=2, active=4, repeat=1) if order == "warming up" else None
+    schedule = (
+        torch.profiler.schedule(wait=0, warmup=2, active=4, repeat=1) if order == "warming up" else None
+    )
     theirs, ours = torch.profiler.profile(schedule=schedule), torchtidy.profile()
     outer, inner = (ours, theirs) if order == "inside" else (theirs, ours)
     with outer, inner:
@@ -337,6 +459,19 @@ def test_another_profiler_is_named_and_keeps_its_data(order):
             ours.step()
     assert sum(event.name == "aten::sin" for event in theirs.events()) == (4 if schedule else 6)
     assert any("Another profiler" in warning for warning in ours.report().warnings)
+
+
+@pytest.mark.parametrize("at", [0, 2, 4])
+def test_the_outer_of_two_profiles_keeps_its_data(at):
+    with torchtidy.profile() as outer:
+        for index in range(12):
+            if index == at:
+                with torchtidy.profile() as inner:
+                    pass
+            torch.ones(2).sin()
+            outer.step()
+    assert_captured(outer.run())
+    assert inner.run().warnings[0].startswith("Another profiler of torchtidy's")
 
 
 def test_another_observer_is_named_and_keeps_its_data(tmp_path):
@@ -397,6 +532,48 @@ def test_python_without_ops_does_not_use_up_the_recording(monkeypatch):
     assert run.graph.named("sin")[0].site.statement.line == step.__code__.co_firstlineno + 4
 
 
+def test_a_library_that_runs_long_is_not_followed_to_its_end(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_LINES", 500)
+    tracer, seen = sys.gettrace(), []
+
+    def step():
+        tabulate([[1.5]] * 200)
+        seen.append(sys.gettrace() is tracer)
+        torch.ones(2).sin()
+
+    run = profiled(step, steps=6).run()
+    assert all(seen[1:])
+    assert len(run.trace.named("aten::sin")) == 3
+    assert any("more Python" in warning for warning in run.warnings)
+
+
+def test_pdb_steps_through_a_recorded_step_and_its_edits_hold():
+    def step():
+        scale = 2
+        x = torch.ones(2) * scale
+        return x.sum().item()
+
+    def loop():
+        with torchtidy.profile() as prof:
+            totals = [step()]
+        return prof, totals
+
+    line = step.__code__.co_firstlineno + 2
+    commands = f"break {__file__}:{line}\ncontinue\n!scale = 5\nnext\np x\ncontinue\n"
+    shown, before = io.StringIO(), sys.gettrace()
+    debugger = pdb.Pdb(stdin=io.StringIO(commands), stdout=shown, nosigint=True, readrc=False)
+    try:
+        prof, totals = debugger.runcall(loop)
+    finally:
+        debugger.clear_all_breaks()
+        sys.settrace(before)
+    assert totals == [10]
+    assert "tensor([5., 5.])" in shown.getvalue()
+    assert prof.run().graph.named("mul")[0].site.statement.line == line
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_still_compiles_a_range():
     def scripted(x):
         with record_function("inner"):

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from weakref import WeakValueDictionary, ref
 
 import torch
 
@@ -18,8 +19,11 @@ _MOST_TENSORS = 20_000
 class Introductions:
     def __init__(self, mark: Callable[[Known, torch.Tensor], None]) -> None:
         self._mark = mark
-        self._paths: dict[int, str] = {}
-        self._parameters: dict[int, torch.Tensor] = {}
+        self._paths: dict[int, tuple[ref[torch.nn.Module], str]] = {}
+        # Whose gradients to look at. `swap_tensors` refuses a parameter that has a weak reference.
+        self._parameters: list[torch.Tensor] = []
+        self._leaves: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self._roots: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
 
     def existing(self, tensors: Sequence[torch.Tensor]) -> None:
         with compat.without_torch_function():
@@ -30,24 +34,33 @@ class Introductions:
                 )
             for tensor in [*filter(_is_remarkable, tensors)][:_MOST_TENSORS]:
                 self._introduce(tensor)
+                if isinstance(tensor, torch.nn.Parameter):
+                    self._parameters.append(tensor)
+                elif _is_trained(tensor):
+                    self._leaves[id(tensor)] = tensor
         self.gradients()
 
     def module(self, root: torch.nn.Module) -> str:
         """Returns its path within the outermost module."""
-        if id(root) not in self._paths:
+        if id(root) not in self._paths or self._paths[id(root)][0]() is not root:
+            self._roots[id(root)] = root
             # Through torch's own methods, since a wrapper's override may gather shards.
             named = torch.nn.Module.named_modules(root)
-            self._paths.update({id(module): path or type(root).__name__ for path, module in named})
+            self._paths.update({id(each): (ref(each), path or type(root).__name__) for path, each in named})
             with compat.without_torch_function():
                 for name, parameter in torch.nn.Module.named_parameters(root):
                     self._introduce(parameter, name=name)
                 for name, buffer in torch.nn.Module.named_buffers(root):
                     self._introduce(buffer, name=name, is_buffer=True)
-        return self._paths[id(root)]
+        return self._paths[id(root)][1]
 
     def gradients(self) -> None:
         with compat.without_torch_function():
-            for object_id, parameter in self._parameters.items():
+            owned = (
+                each for root in self._roots.values() for _, each in torch.nn.Module.named_parameters(root)
+            )
+            trained = {id(each): each for each in (*self._parameters, *self._leaves.values(), *owned)}
+            for object_id, parameter in trained.items():
                 if parameter.is_leaf and parameter.grad is not None and _is_describable(parameter.grad):
                     self._mark(Known(gradient_of=object_id), parameter.grad)
 
@@ -57,9 +70,7 @@ class Introductions:
     def _introduce(self, tensor: torch.Tensor, *, name: str = "", is_buffer: bool = False) -> None:
         if not _is_describable(tensor):
             return
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if is_parameter:
-            self._parameters[id(tensor)] = tensor
+        is_parameter = _is_trained(tensor)
         known = Known(
             requires_grad=tensor.requires_grad,
             is_plain=type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided,
@@ -69,6 +80,10 @@ class Introductions:
             name=name,
         )
         self._mark(known, tensor)
+
+
+def _is_trained(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
 
 
 def _is_describable(tensor: torch.Tensor) -> bool:

@@ -26,6 +26,7 @@ class KinetoSession:
         self._number = 0
         self._unfinished: int | None = None
         self._is_running = False
+        self._path: Path | None = None
 
     def start(self) -> None:
         Moment().wait()  # or the first step's kernels would queue behind others that the trace lacks
@@ -50,13 +51,24 @@ class KinetoSession:
             with made_current(self.device):  # which it waits for
                 self._profiler.stop()
 
+    def export(self, folder: str) -> Path:
+        """Moves the events to a file. In memory they hold weak references to tensors, which forbid a swap."""
+        if self._path is None:
+            self._path = Path(tempfile.mkdtemp(dir=folder), "trace.json")
+            try:
+                with filtered_stderr():
+                    self._profiler.export_chrome_trace(str(self._path))
+            finally:
+                self.drop()
+            if self._unfinished is not None:
+                _rename(self._path, f'"ProfilerStep#{self._unfinished}"', '"unfinished"')
+        return self._path
+
+    def drop(self) -> None:
+        self._profiler.profiler = None  # the outer object is in a cycle, and would wait for the collector
+
     def read(self, folder: str) -> Trace:
-        path = Path(tempfile.mkdtemp(dir=folder), "trace.json")
-        with filtered_stderr():
-            self._profiler.export_chrome_trace(str(path))
-        if self._unfinished is not None:
-            _rename(path, f'"ProfilerStep#{self._unfinished}"', '"unfinished"')
-        return read_trace(path)
+        return read_trace(self.export(folder))
 
 
 def _rename(path: Path, old: str, new: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Protocol
@@ -66,13 +66,12 @@ class Scope:
 
 
 class LineFollower:
-    def __init__(self, listener: Listener, watched: Mapping[CodeType, Callable[[FrameType], None]]) -> None:
+    def __init__(self, listener: Listener) -> None:
         self.listener = listener
         self.is_active = False
         self.is_paused = False
         self.idle_sites: set[int] = set()  # the ids of those that are known to run no op
         self.current: _Call | None = None
-        self._watched = watched
         self._hook = TraceHook(self._on_call)
         self._roles: dict[int, tuple[Role, Phase | None, CodeType]] = {}
         self._arithmetic: dict[tuple[int, int], SourceLine | None] = {}
@@ -128,15 +127,16 @@ class LineFollower:
         if self._in_setup or self.is_paused or not self.is_active:
             return None
         try:
-            role, phase, code = self._role(frame)
+            role, phase, _ = self._role(frame)
             if role is Role.PLUMBING:
+                return None
+            if role is Role.UNRELATED:
+                self.listener.on_idle_line()
                 return None
             if role is Role.SETUP:
                 self._in_setup = True
                 self.listener.on_pause(True)
                 return self._end_setup
-            if phase == "backward" and code in self._watched:
-                self._watched[code](frame)
             return self._enter(frame, role, phase).on_event
         except Exception as error:
             self.listener.on_fault(error)
@@ -158,6 +158,8 @@ class LineFollower:
             outer, line, module = caller.scope, caller.line, caller.scope.module
             if role is Role.MODULE_CALL:
                 module = self.listener.on_module(frame.f_locals["self"], outermost=not outer.is_nested)
+            elif role is Role.COMPILED_CALL and frame.f_back and frame.f_back.f_code is compat.MODULE_ENTRY:
+                module = self.listener.on_module(frame.f_back.f_locals["self"], outermost=not outer.is_nested)
             key = line, id(frame.f_code), module
             if key not in outer.callees:
                 callers = outer.site(line).frames if caller.is_followed else outer.callers

@@ -1,12 +1,14 @@
 """Torch's ExecutionTraceObserver, kept clear of the cases in which it crashes the process.
 
-For each op whose arguments it cannot describe (sparse CSR, nested), it pops its stack once too often. So the
-stack is kept padded with entries to lose. For each autograd node it reads the stack of the thread that made
-the node, which is empty if that thread has been idle. So it is off during backward. And it pops an empty stack
-when another thread's op began under an earlier observer. So one observer serves all recordings of a run,
-and the next run's waits for such ops to end.
+- For each op whose arguments it cannot describe (sparse CSR, nested), it pops that thread's stack once too
+  often. So our thread's stack is padded with entries to lose, and new threads are hidden from it.
+- For each autograd node it reads the stack of the thread that made the node, which is empty if that thread has
+  been idle. So it is off during backward.
+- It pops an empty stack where another thread's op began under an earlier observer. So one observer serves all
+  recordings of a run, and the next run's waits for such ops to end.
 """
 
+import sys
 import tempfile
 import threading
 import time
@@ -38,6 +40,7 @@ class Observer:
         self._lock = threading.Lock()
         self._pauses = 1
         self._threads = 0
+        self._loses_padding = False
         time.sleep(max(Observer._may_add_at - time.monotonic(), 0))
         compat.add_observer(str(self._path))
         if not self._path.exists():
@@ -66,7 +69,7 @@ class Observer:
     @contextmanager
     def observing(self) -> Iterator[None]:
         """Afterwards, all that was observed lies before `position`."""
-        with without_native_log():
+        with without_native_log(), _new_threads_hidden():
             self.count_pause(-1)
             try:
                 yield
@@ -96,8 +99,10 @@ class Observer:
         text = self._file.read()
         self.position += len(text)
         self._threads += text.count(NEW_THREAD)
-        if lost := text.count(UNREADABLE):
-            self._pad(2 * lost)
+        lost = text.count(UNREADABLE)
+        self._loses_padding |= lost > 0
+        if self._loses_padding:  # also through ops that are never written
+            self._pad(2 * lost + _PADDING // 4)
         return text
 
     def read(self, start: int, end: int) -> bytes:
@@ -111,3 +116,26 @@ class Observer:
         with self.paused():
             for opened in reversed(ranges):
                 compat.close_range(opened)
+
+
+@contextmanager
+def _new_threads_hidden() -> Iterator[None]:
+    """A thread can only hide itself, so it does that from a profile function, which also brings it back."""
+    is_hiding = True
+
+    @compat.hide_from_dynamo
+    def on_event(*_: object) -> None:
+        if is_hiding:
+            compat.observe_this_thread(False)
+        elif not compat.is_in_backward():  # which would put the setting back as it ends
+            compat.observe_this_thread(True)
+            sys.setprofile(None)
+
+    if threading.getprofile() is None:
+        threading.setprofile(on_event)
+    try:
+        yield
+    finally:
+        is_hiding = False
+        if threading.getprofile() is on_event:
+            threading.setprofile(None)

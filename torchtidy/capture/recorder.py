@@ -2,9 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -24,7 +23,8 @@ from torchtidy.trace.trace import Trace
 
 MOST_BYTES = 256 << 20  # about 250,000 calls and marked lines
 MOST_LINES = 2_000_000
-TOO_LONG = "it runs more ops or lines than a recording holds"
+TOO_MANY_OPS = "it runs more ops than a recording holds"
+_TOO_MUCH_PYTHON = "it runs more Python than the recorder follows"
 _LINES_BETWEEN_CHECKS = 64
 # Once this many lines have run without any op, those that recurred among them are no longer marked.
 _IDLE_LINES = 2048
@@ -36,7 +36,6 @@ class Recorder:
         self,
         observer: Observer,
         *,
-        watched: Mapping[CodeType, Callable[[FrameType], None]],
         on_outermost_module: Callable[[torch.nn.Module], None],
         on_cut_off: Callable[[str], None],
     ) -> None:
@@ -45,7 +44,7 @@ class Recorder:
         self._on_cut_off = on_cut_off
         self._observer = observer
         self._start = self._end = observer.position
-        self._follower = LineFollower(self, watched)
+        self._follower = LineFollower(self)
         self._introductions = Introductions(self._mark)
         self._undo = ExitStack()
         self._thread = threading.get_ident()
@@ -70,6 +69,7 @@ class Recorder:
                 self.saw_every_line = self._follower.stop()
                 if self._last is not None:  # so that the last op's autograd nodes are counted
                     self._mark(self._last._replace(sequence=compat.next_autograd_sequence()))
+                self._introductions.gradients()  # those that were assigned since backward
         self._end = self._observer.position
 
     def abandon_in_child(self) -> None:
@@ -98,8 +98,10 @@ class Recorder:
             visits = Counter(id(note.site) for note in idle if isinstance(note, Line))
             self._follower.idle_sites.update(site for site, count in visits.items() if count >= _IDLE_VISITS)
             self._idle_since = len(self._notes)
-        if self._observer.position - self._start > MOST_BYTES or self._lines > MOST_LINES:
-            self._on_cut_off(TOO_LONG)
+        if self._observer.position - self._start > MOST_BYTES:
+            self._on_cut_off(TOO_MANY_OPS)
+        elif self._lines > MOST_LINES:
+            self._on_cut_off(_TOO_MUCH_PYTHON)
 
     def on_module(self, module: torch.nn.Module, *, outermost: bool) -> str:
         if outermost:

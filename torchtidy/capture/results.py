@@ -10,6 +10,7 @@ from torchtidy.capture.rank import Rank, RankReport
 from torchtidy.capture.session import Session
 from torchtidy.capture.takes import Take
 from torchtidy.dataflow.recording_events import tie
+from torchtidy.dataflow.recording_file import UNRECORDED
 from torchtidy.errors import one_line
 from torchtidy.flow import REPLAY_BUDGET_S, build_report
 from torchtidy.report.report import Report, summary_of
@@ -81,7 +82,7 @@ def _best_of(takes: Sequence[Take], folder: str) -> Run:
             if likeness > best_likeness:
                 best, best_likeness, run.graph = take, likeness, recording.graph
     if best is not None:
-        run.warnings += _recording_warnings(best, best_likeness)
+        run.warnings += _recording_warnings(best, best_likeness, run)
     return run
 
 
@@ -98,11 +99,15 @@ def _short_run_warning(take: Take) -> str:
     return f"The loop was short: only its {which}, and the recorder slowed that step. {advice}"
 
 
-def _recording_warnings(take: Take, likeness: float) -> list[str]:
+def _recording_warnings(take: Take, likeness: float, run: Run) -> list[str]:
     assert take.recorder is not None
     warnings = []
     if take.cut_off:
         warnings.append(f"The recorded step was cut off, so its later part was not checked: {take.cut_off}.")
+    elif run.dataflow().named(UNRECORDED):
+        warnings.append(
+            "Lines that make sparse CSR or nested tensors cannot be recorded, and were not checked."
+        )
     elif likeness < _ALIKE:
         warnings.append(
             f"Steps vary: the recorded one shares {likeness:.0%} of its ops with a typical profiled one."

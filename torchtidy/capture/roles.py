@@ -44,6 +44,7 @@ _PHASES: dict[tuple[str, str], Phase] = {
 class Role(Enum):
     FOLLOWED = auto()  # its lines may run ops
     PLUMBING = auto()  # any op in it is put down to its caller
+    UNRELATED = auto()  # it has nothing to do with torch, and may run for minutes
     MODULE_CALL = auto()
     COMPILED_CALL = auto()
     SETUP = (
@@ -63,8 +64,10 @@ def role_of(frame: FrameType) -> tuple[Role, Phase | None]:
         return Role.SETUP, None
     if code.co_filename == threading.__file__ and code.co_name in ("join", "wait"):
         return Role.SETUP, None
-    if is_framework(code.co_filename) or (is_library(code.co_filename) and not _uses_torch(frame)):
+    if is_framework(code.co_filename):
         return Role.PLUMBING, None
+    if is_library(code.co_filename) and not _uses_torch(frame):
+        return Role.UNRELATED, None
     return Role.FOLLOWED, None
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import builtins
+import linecache
 import os
+import re
 import runpy
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = 130
 _MOST_BATCHES_BEFORE_AN_OPTIMIZER = 1024
+# A script may evaluate, or measure its data, before it makes its optimizer.
+_TRAINING = re.compile(r"^[^#]*(?:\boptim\.\w+\(|\b(?:Adam|AdamW|SGD)\(|\.fit\(|trainer\.train\()")
+_SPAWNING = re.compile(r"^[^#]*(?:\b(?:spawn|start_processes|Process|notebook_launcher)\(|ddp_spawn)")
 
 
 class _Enough(SystemExit):
@@ -36,14 +41,12 @@ class Script:
         self._is_module = is_module
         self._skip = skip
         self._steps = steps
-        self._has_optimizer: bool | None = None
+        self._trains: bool | None = None
+        self._globals: dict[str, Any] = {}  # kept, so that the model outlives the script
         self._pid = os.getpid()
         if not is_module:
             _check_readable(Path(self.name))
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(self.name))
-        package = self.name.partition(".")[0]
-        if is_module and not (package and find_spec(package)):
-            raise TorchtidyError(f"there is no module named {self.name!r}")
 
     def run(self) -> int:
         """Returns the code that `python` would exit with, having printed what it would print."""
@@ -58,10 +61,23 @@ class Script:
         except BaseException as error:
             if os.getpid() != self._pid:
                 raise
+            if isinstance(error, ImportError) and _from_script(error.__traceback__) is None:
+                raise TorchtidyError(f"cannot run {self.name}: {error}") from None
             return _exit_code(error)
         if os.getpid() != self._pid:  # a fork of the script has nothing to report
             raise SystemExit(0)
         return 0
+
+    def warnings(self, code: int) -> list[str]:
+        assert self.session is not None
+        if code:
+            return [f"The script failed with exit code {code}. This covers what ran before that."]
+        if not self.session.steps and self._mentions(_SPAWNING):
+            return [
+                "Processes that the script starts are not profiled. Launch it with `torchrun -m torchtidy run`, "
+                "or use torchtidy.profile() in each of them."
+            ]
+        return []
 
     def _execute(self) -> None:
         if self._is_module:
@@ -97,9 +113,13 @@ class Script:
 
         if session.detector.signal >= Signal.OPTIMIZER or session.steps > _MOST_BATCHES_BEFORE_AN_OPTIMIZER:
             return False
-        if self._has_optimizer is None:
-            self._has_optimizer = bool(instances_of(torch.optim.Optimizer))
-        return self._has_optimizer
+        if self._trains is None:
+            self._trains = self._mentions(_TRAINING) or bool(instances_of(torch.optim.Optimizer))
+        return self._trains
+
+    def _mentions(self, pattern: re.Pattern[str]) -> bool:
+        main = self._globals.get("__file__") or getattr(sys.modules["__main__"], "__file__", None)
+        return any(map(pattern.search, linecache.getlines(main or "")))
 
 
 def _check_readable(path: Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from time import monotonic
+from typing import Any
 
 import torch
 
@@ -14,9 +15,10 @@ from torchtidy import compat
 from torchtidy.capture.clock import Moment
 from torchtidy.capture.loops import Block
 from torchtidy.capture.observer import Observer
+from torchtidy.capture.patches import wrapped
 from torchtidy.capture.probes import Probes
 from torchtidy.capture.rank import current_rank
-from torchtidy.capture.recorder import TOO_LONG, Recorder
+from torchtidy.capture.recorder import TOO_MANY_OPS, Recorder
 from torchtidy.capture.steps import Signal, StepDetector
 from torchtidy.capture.takes import Takes
 from torchtidy.errors import TorchtidyError, one_line
@@ -84,6 +86,9 @@ class Session:
     def open(self, *, detect_steps: bool = True) -> None:
         self._is_open = True
         self.detector.signal = Signal.NONE if detect_steps else Signal.EXPLICIT
+        if any(other._is_scheduling for other in _running):
+            self.takes.may_profile = False
+            self._warn("Another profiler of torchtidy's was active, such as `torchtidy run`: see its report.")
         try:
             _running.append(self)
             self._attach()
@@ -187,7 +192,6 @@ class Session:
     def _make_recorder(self, observer: Observer) -> Recorder:
         return Recorder(
             observer,
-            watched=self.probes.watched,
             on_outermost_module=self.detector.on_outermost_module,
             on_cut_off=self._cut_off,
         )
@@ -196,13 +200,13 @@ class Session:
         take = self.takes.current
         if take is None:
             return
-        take.cut_off = reason
+        take.cut_off = reason if take.recorder is not None else None
         self._began = None
         try:
             self.takes.end()
             if take.is_entry:
                 self.detector.scout()
-            elif reason == TOO_LONG:  # the profiler alone could not be stopped in mid-step
+            elif reason == TOO_MANY_OPS:  # the profiler alone could not be stopped in mid-step
                 self.takes.may_profile = False
         except Exception as error:
             self._fail(error)
@@ -214,6 +218,16 @@ class Session:
         if monotonic() - self._began_s > max(OVERDUE_S, OVERDUE_FACTOR * self._longest_s):
             self._began = None
             self.takes.end()
+
+    def _before_swap(self, swap: Callable[..., Any], *tensors: torch.Tensor) -> Any:
+        """`Module.to` swaps parameters that are subclasses, and torch refuses to swap what a profiler has seen."""
+        if threading.get_ident() == self._thread:
+            self._cut_off("it swaps tensors, which torch refuses under a profiler")
+            try:
+                self.takes.export()
+            except Exception as error:
+                self._fail(error)
+        return swap(*tensors)
 
     def _stand_back(self) -> None:
         self._began = None
@@ -228,6 +242,7 @@ class Session:
         self._start_probes()
         self._hooks.callback(lambda: self.probes.stop())
         self._hooks.enter_context(self.takes.attached(self._stand_back))
+        self._hooks.enter_context(wrapped(*compat.TENSOR_SWAP, self._before_swap))
 
     def _start_probes(self) -> None:
         self.probes = Probes()

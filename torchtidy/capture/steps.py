@@ -115,26 +115,28 @@ class StepDetector:
         if self.signal is not Signal.NONE or id(module) in self._seen or len(self._seen) >= _MOST_MODULES:
             return
         self._seen.add(id(module))
-        slots = vars(module)
-        before = slots.get(compat.MODULE_CALL_OVERRIDE)
+        watched = weakref.ref(module)  # the user may drop it to make room for another
+        before = vars(module).get(compat.MODULE_CALL_OVERRIDE)
 
+        @compat.hide_frame_from_dynamo
         def call(*args: Any, **kwargs: Any) -> Any:
-            called = module
+            called: Any = watched()
             if not torch.compiler.is_compiling():
-                called = self._on_module_call(module, sys._getframe(1))
+                called = self._on_module_call(called, sys._getframe(1))
             return before(*args, **kwargs) if before else compat.call_module(called, *args, **kwargs)
 
         def restore() -> None:
+            slots = getattr(watched(), "__dict__", {})
             if slots.get(compat.MODULE_CALL_OVERRIDE) is call:
                 del slots[compat.MODULE_CALL_OVERRIDE]
                 slots.update({compat.MODULE_CALL_OVERRIDE: before} if before else {})
 
-        slots[compat.MODULE_CALL_OVERRIDE] = call
+        vars(module)[compat.MODULE_CALL_OVERRIDE] = call
         self._modules.callback(restore)
 
     @compat.hide_from_dynamo
     def _on_scouted_call(self, frame: FrameType, event: str, arg: Any) -> None:
-        if frame.f_code is compat.MODULE_CALL:
+        if frame.f_code is compat.MODULE_ENTRY:
             self._scout.remove()
             if not is_in_compiled_call(frame):
                 self.on_outermost_module(frame.f_locals["self"])

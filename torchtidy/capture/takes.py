@@ -73,6 +73,7 @@ class Takes:
         with ExitStack() as undo:
             for owner, name in compat.profiler_start_methods():
                 undo.enter_context(wrapped(owner, name, before_profiler))
+            undo.callback(self.export)
             undo.callback(self._remove_observer)
             undo.callback(self.end)
             yield
@@ -113,10 +114,18 @@ class Takes:
             if take.recorder is not None:
                 stopping.callback(take.recorder.stop)
         self._ended_in_compiled_call = not take.cut_off and is_in_compiled_call(sys._getframe())
+        candidates = [*self.kept, take]
         if take.steps and not take.is_entry:
             self.kept = [kept for kept in self.kept if not (kept.is_superseded or kept.is_entry)]
         if take.steps or take.is_entry or take.cut_off:
             self.kept.append(take)
+        for candidate in candidates:
+            if candidate not in self.kept:
+                candidate.kineto.drop()
+
+    def export(self) -> None:
+        for take in self.kept:
+            take.kineto.export(self.folder)
 
     def supersede(self) -> None:
         """What has been captured is kept only until there is something new."""

@@ -20,9 +20,13 @@ torchrun --nproc-per-node 8 -m torchtidy run -o reports/job.json train.py
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("--steps", type=int, metavar="N", help="stop the script after N steps (12 are enough)")
+    parser.add_argument(
+        "--steps", type=int, metavar="N", help="stop the script after N steps (12 are enough)"
+    )
     parser.add_argument("--skip", type=int, default=0, metavar="N", help="let N steps pass before profiling")
     parser.add_argument("--no-benchmark", action="store_true", help="do not replay and time the fixes")
     add_report_options(parser)
@@ -49,8 +53,7 @@ def main(args: argparse.Namespace) -> int:
 
     rank = script.session.rank
     run = run_of(script.session, script.name)
-    if code:
-        run.warnings.append(f"The script failed with exit code {code}. This covers what ran before that.")
+    run.warnings += script.warnings(code)
     # A failed rank must end soon, since the others may be waiting for it.
     benchmark = not args.no_benchmark and not (code and rank)
     try:

@@ -35,11 +35,10 @@ class Recording:
 def read_recording(text: bytes, notes: Sequence[Note], trace: Trace) -> Recording:
     calls, marks = read_nodes(text)
     builder = _Builder(backward_passes(trace))
-    own_thread = marks[0].thread if marks else None
     for node in merge(calls, marks, key=lambda node: node.id):
         if node.is_annotation:
             builder.add_mark(node, notes)
-        elif node.thread == own_thread:
+        else:
             builder.add_call(node)
     return builder.finish()
 
@@ -50,6 +49,8 @@ class _Builder:
         self._values = Values()
         self._indices = Indices()
         self._line = Line(Site(), "forward", True, None, 0)
+        self._sequence = 0  # autograd's next, as last noted
+        self._last_written_at = -1
         self._ops: list[Op] = []
         self._calls: list[tuple[str, Op | None]] = []
         self._with_operands: list[tuple[Op, Operands]] = []
@@ -63,10 +64,14 @@ class _Builder:
         index, *carried = node.inputs or [None]
         note = None if index is None else notes[index]
         if isinstance(note, Line):
-            self._settle_autograd(note.sequence)
-            self._line = note
-            self._indices.start_line()
+            self._sequence = note.sequence
+            # Python that a call ran, such as a custom function's, has modes that end with that call.
+            if node.written_at > self._last_written_at:
+                self._settle_autograd(note.sequence)
+                self._line = note
+                self._indices.start_line()
         elif isinstance(note, Backward):
+            self._settle_autograd(self._sequence)
             self._values.lose_track()
             for autograd_node in self._passes.get(note.number, ()):
                 self._add_backward(autograd_node)
@@ -75,6 +80,7 @@ class _Builder:
 
     def add_call(self, node: Node) -> None:
         name = node.name.decode(errors="replace")
+        self._last_written_at = node.written_at
         op: Op | None = None
         if not name.startswith(_BOOKKEEPING):
             sequence = node.sequence
@@ -88,8 +94,8 @@ class _Builder:
             if op is not None:
                 self._place(op)
                 if sequence >= 0 or op.opaque:
-                    self._settle_autograd(max(sequence, self._line.sequence))
-                    self._undecided = op, max(sequence, self._line.sequence)
+                    self._settle_autograd(max(sequence, self._sequence))
+                    self._undecided = op, max(sequence, self._sequence)
         self._calls.append((name, op))
         if op is not None:
             self._ops.append(op)
@@ -180,6 +186,9 @@ class _Builder:
         )
 
     def _add_backward(self, node: AutogradNode) -> None:
+        if not node.call.startswith(EVALUATE):
+            self._calls.append((node.call, None))
+            return
         op = Op(node.call.removeprefix(EVALUATE), {}, (), opaque=True, grad_enabled=False, phase="backward")
         op.site = self._line.site
         position = bisect_right(self._first_sequences, node.sequence)

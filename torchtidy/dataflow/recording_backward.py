@@ -12,6 +12,8 @@ EVALUATE = "autograd::engine::evaluate_function: "
 
 
 class AutogradNode(NamedTuple):
+    """Or another call that a pass made, as DDP does to copy its buckets back."""
+
     call: str  # its name in the trace
     sequence: int  # -1 for a node that no op made
 
@@ -19,7 +21,7 @@ class AutogradNode(NamedTuple):
 def backward_passes(trace: Trace) -> dict[int, list[AutogradNode]]:
     """The nodes of each pass, in order, by the number that the recorder gave it."""
     host = trace.host
-    rows = np.flatnonzero(host.outermost(host.kind == OP) & host.matching(f"^{EVALUATE}"))
+    rows = np.flatnonzero(host.outermost(host.kind == OP))
     rows = rows[np.argsort(host.start[rows], kind="stable")]
     starts = host.start[rows]
     passes = {}

@@ -7,8 +7,11 @@ JSON, and most nodes lie beneath an op and are never needed.
 from __future__ import annotations
 
 import re
+from bisect import bisect
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import msgspec
@@ -16,6 +19,7 @@ import msgspec
 MARK = "torchtidy"  # the name of the recorder's own nodes, whose first argument indexes its notes
 UNREADABLE = b'"ctrl_deps": 0,'  # on a node whose arguments the observer failed to describe
 NEW_THREAD = b"execution_trace|thread]"  # in the name of the node that stands before a thread's first op
+UNRECORDED = "unrecorded ops"  # the name of the call that stands for a line with such nodes
 _USER_SCOPE = 7
 _LONGEST_LIST = 4096  # the observer cuts lists off after this
 
@@ -85,8 +89,18 @@ class Node:
         return int(self.match[6])
 
     @property
+    def written_at(self) -> int:
+        """In order of ending."""
+        return self.match.start()
+
+    @property
     def is_whole(self) -> bool:
-        return self.match[3] != b"0" and self.match[4].count(b"Tensor(") <= _LONGEST_LIST
+        is_described = self.parent != 0 and self.name != UNRECORDED.encode()
+        return is_described and self.match[4].count(b"Tensor(") <= _LONGEST_LIST
+
+    @property
+    def parent(self) -> int:
+        return int(self.match[3])
 
     @property
     def schema(self) -> str:
@@ -103,15 +117,18 @@ class Node:
 
 
 def read_nodes(text: bytes) -> tuple[list[Node], list[Node]]:
-    """The outermost calls of all threads, looking through annotations, and the marks. Both are in order."""
+    """The outermost calls of the recorded thread, looking through annotations, and the marks. Both are in order."""
     mark = MARK.encode()
-    outermost, marks = [], []
+    outermost: list[Node] = []
+    marks: list[Node] = []
+    annotations = set()
     open_calls: dict[int, list[Node]] = {}
     # A node is written when it ends, so read backwards it comes before its children, whose ids are larger.
     # The parents that the observer names go wrong after any op that it fails to describe.
     for match in reversed(list(_NODE.finditer(text))):
         node = Node(int(match[1]), match[2], int(match[8]), int(match[7]) == _USER_SCOPE, match)
         if node.is_annotation:
+            annotations.add(node.id)
             if node.name == mark:
                 marks.append(node)
             continue
@@ -120,7 +137,25 @@ def read_nodes(text: bytes) -> tuple[list[Node], list[Node]]:
             around.pop()
         (around[-1].children if around else outermost).append(node)
         around.append(node)
-    return sorted(outermost, key=lambda node: node.id), sorted(marks, key=lambda node: node.id)
+    outermost.sort(key=lambda node: node.id)
+    marks.sort(key=lambda node: node.id)
+    if marks:
+        outermost = [node for node in outermost if node.thread == marks[0].thread]
+    if marks and UNREADABLE in text:
+        outermost = list(_with_orphans_merged(outermost, marks, annotations))
+    return outermost, marks
+
+
+def _with_orphans_merged(calls: list[Node], marks: list[Node], annotations: set[int]) -> Iterator[Node]:
+    """An op whose result cannot be described is never written, and its children would pass for the user's."""
+    starts = [mark.id for mark in marks]
+    for after, group in groupby(calls, key=lambda call: bisect(starts, call.id)):
+        line = list(group)
+        expected = (0, marks[max(after - 1, 0)].parent)
+        if all(call.parent in expected or call.parent in annotations for call in line):
+            yield from line
+        else:
+            yield Node(line[0].id, UNRECORDED.encode(), line[0].thread, False, line[-1].match, line[::-1])
 
 
 def has_only_marks(text: bytes) -> bool:

@@ -41,7 +41,7 @@ class Values:
         return self.bind(tensor, _value(tensor, storage))
 
     def know(self, tensor: Tensor, known: Known) -> Value:
-        value = self.find(tensor) or self.outside(tensor)
+        value = self.bind(tensor, self.find(tensor) or self.outside(tensor))
         for field, fact in zip(known._fields, known, strict=True):
             if fact != Known._field_defaults[field]:
                 setattr(value, field, fact)

@@ -1,6 +1,7 @@
 """What the callbacks for training frameworks share."""
 
 import os
+from contextlib import ExitStack
 
 from torchtidy.analysis.settings import Settings, Slugs
 from torchtidy.capture.results import report_of, run_of
@@ -28,10 +29,11 @@ class ProfilingCallback:
         self._benchmark = benchmark
         self._session: Session | None = None
         self._source = ""
+        self._hooks = ExitStack()  # a subclass's own, which last as long as the session
 
     def __getstate__(self) -> dict[str, object]:
         """A trainer is pickled along with a model that refers to it."""
-        return vars(self) | {"_session": None, "report": None}
+        return vars(self) | {"_session": None, "_hooks": ExitStack(), "report": None}
 
     def _start(self, source: str) -> None:
         self._abandon()
@@ -46,14 +48,17 @@ class ProfilingCallback:
                 self._finish()
 
     def _finish(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
+        if session := self._release():
             with never_raising():
                 run = run_of(session, self._source)
                 self.report = report_of(run, self._settings, session.rank, benchmark=self._benchmark)
                 self._outlet.deliver(self.report, session.rank)
 
     def _abandon(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
+        if session := self._release():
             session.close(interrupted=True)
+
+    def _release(self) -> Session | None:
+        self._hooks.close()
+        session, self._session = self._session, None
+        return session

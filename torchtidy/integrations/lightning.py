@@ -22,7 +22,9 @@ class TorchtidyCallback(ProfilingCallback, Callback):  # type: ignore[misc]
         self._global_step = trainer.global_step
         self._start(type(pl_module).__name__)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
         # It stands still over the batches of an accumulation.
         if trainer.global_step != self._global_step or not trainer.optimizers:
             self._global_step = trainer.global_step

@@ -43,4 +43,6 @@ def never_raising() -> Iterator[None]:
     except Exception as error:
         with warnings.catch_warnings():
             warnings.simplefilter("always")  # not even where warnings are errors
-            warnings.warn(f"torchtidy could not report, and training goes on: {one_line(error)}", stacklevel=3)
+            warnings.warn(
+                f"torchtidy could not report, and training goes on: {one_line(error)}", stacklevel=3
+            )
