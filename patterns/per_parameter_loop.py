@@ -30,6 +30,11 @@ _ADVICE: dict[Purpose, tuple[str, str]] = {
         "torch._foreach_mul_({tensors}, factor)",
     ),
 }
+_FOR_AVERAGED_MODEL = (
+    "from torch.optim import swa_utils\n"
+    "function = swa_utils.get_ema_multi_avg_fn(decay)  # for an equal average, get_swa_multi_avg_fn()\n"
+    "averaged = swa_utils.AveragedModel(model, multi_avg_fn=function)"
+)
 
 
 class PerParameterLoop(Pattern):
@@ -65,6 +70,8 @@ class PerParameterLoop(Pattern):
     def check(self, run: Run) -> Iterator[Match]:
         for loop in run.dataflow().shared(parameter_loops):
             action, fix = _ADVICE[loop.purpose]
+            if any(frame.file.endswith("swa_utils.py") for frame in loop.ops[0].site.frames):
+                action, fix = _ADVICE["average"][0], _FOR_AVERAGED_MODEL
             kind = "gradients" if loop.reads_gradients and loop.purpose != "descent" else "parameters"
             yield Match(
                 message=f"A loop {action} {len(loop.tensors)} {kind} one by one, in {len(loop.ops):,} ops.",

@@ -16,6 +16,7 @@ _FEWEST_RECOMPILATIONS = 3
 _FEWEST_STEADY_STEPS = 2
 _BASIS = "the time spent compiling, for as long as it goes on"
 _FIRST_STEADY_STEP = 2
+_RECOMPILE_LIMIT = 8
 _COMPILE_ID = re.compile(r"^\d+/\d+: ")
 
 _FOR_SIZES = (
@@ -98,7 +99,10 @@ def _repeated(facts: Facts) -> list[list[Compilation]]:
     for compilations in by_function.values():
         again = [each for each in compilations if each.earlier or each.step > compilations[0].step]
         steady_steps = frozenset(each.step for each in again if each.step >= _FIRST_STEADY_STEP)
-        if len(again) >= _FEWEST_RECOMPILATIONS and len(steady_steps) >= _FEWEST_STEADY_STEPS:
+        if len(again) < _FEWEST_RECOMPILATIONS or len(steady_steps) < _FEWEST_STEADY_STEPS:
+            continue
+        # A few fixed sizes are soon all compiled. At the limit, compiling ends without having settled.
+        if 2 * max(steady_steps) >= facts.steps or again[-1].earlier + 1 >= _RECOMPILE_LIMIT:
             by_steps[steady_steps] += again
     return list(by_steps.values())
 

@@ -89,13 +89,13 @@ def _in_trace(run: Run) -> Iterator[Match]:
     outermost = np.flatnonzero(host.outermost(ops))
     selects = host.named("aten::select")[outermost]
     is_read = reads[outermost]
-    # Where a read is followed by anything but the next element's select, the loop does more than read.
-    pairs = np.flatnonzero(selects[:-2] & is_read[1:-1] & selects[2:])
+    pairs = np.flatnonzero(selects[:-1] & is_read[1:])
     runs = np.split(pairs, np.flatnonzero(np.diff(pairs) > 4) + 1)
     by_line = defaultdict(list)
     for positions in runs:
         if len(positions) >= _FEWEST_IN_TRACE:
             rows = outermost[positions[0] : positions[-1] + 2]
+            # With any other op in it, the loop does more than read.
             if (selects | is_read)[positions[0] : positions[-1] + 2].all():
                 by_line[run.trace.event(rows[0]).site.statement].append(rows)
     for loops in by_line.values():

@@ -18,7 +18,10 @@ _FEWEST_NUMBERS = 2048
 _FEWEST_TENSORS = 16
 # Converting one number takes some 50 ns. Under this much, the gap holds a bulk copy or nothing.
 _LEAST_NS_PER_NUMBER = 8
-_FROM_ARRAYS = "tensor = torch.from_numpy(np.array(rows, dtype=np.{}))"
+_FROM_ARRAYS = (
+    "# If the rows were tensors to begin with, torch.stack(rows) needs no conversion at all.\n"
+    "tensor = torch.from_numpy(np.array(rows, dtype=np.{}))"
+)
 _NUMPY_TYPES = {
     "float": "float32",
     "double": "float64",
@@ -31,7 +34,7 @@ _NUMPY_TYPES = {
     "unsigned char": "uint8",
     "bool": "bool_",
 }
-_FROM_TENSORS = "tensor = torch.stack(tensors).detach()"
+_FROM_TENSORS = "tensor = torch.{}(tensors).detach()"
 
 
 @dataclass
@@ -50,6 +53,11 @@ class Conversion:
     @property
     def numpy_type(self) -> str:
         return _NUMPY_TYPES.get(next(iter(self.lift.dtypes), ""), "float32")
+
+    @property
+    def join(self) -> str:
+        """The function that makes the same tensor of a list of tensors, each of which holds one number."""
+        return "cat" if [len(shape) for shape in self.reads[0].shapes] == [1] else "stack"
 
     @property
     def fill_ns(self) -> int:
@@ -73,7 +81,8 @@ class TensorFromList(Pattern):
 
     ## Fix
 
-    Let NumPy join the arrays. For tensors, use `torch.stack`.
+    Let NumPy join the arrays.
+    For tensors, use `torch.stack`, or `torch.cat` where each has the shape `[1]`.
 
     ```python
     states = torch.from_numpy(np.array([transition.state for transition in batch]))
@@ -106,7 +115,9 @@ class TensorFromList(Pattern):
             also = f" Line {', '.join(map(str, sorted(lines)))} does the same." if lines else ""
             yield Match(
                 message=f"A {list(largest.shape)} tensor is built from a list of {what} on its own.{also}",
-                fix=_FROM_TENSORS if of_tensors else _FROM_ARRAYS.format(largest.numpy_type),
+                fix=_FROM_TENSORS.format(largest.join)
+                if of_tensors
+                else _FROM_ARRAYS.format(largest.numpy_type),
                 events=[event for each in found for event in (each.allocation, *each.reads, each.lift)],
                 site=site,
                 count=len(found) / run.step_count,
@@ -158,7 +169,9 @@ def _read(run: Run, first: int, last: int) -> Conversion | None:
     conversion = Conversion(run.trace.event(first), run.trace.event(last), siblings[-1].start, siblings[:-1])
     numbers = prod(conversion.shape)
     if conversion.reads:
-        return conversion if len(conversion.reads) >= _FEWEST_TENSORS else None
+        # On a CPU, `stack` makes a view of each scalar, which takes as long as reading it.
+        helps = run.trace.kernel_count > 0 or conversion.join == "cat"
+        return conversion if helps and len(conversion.reads) >= _FEWEST_TENSORS else None
     is_slow = numbers >= _FEWEST_NUMBERS and conversion.fill_ns >= _LEAST_NS_PER_NUMBER * numbers
     return conversion if is_slow and len(conversion.shape) > 1 else None
 

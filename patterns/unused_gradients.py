@@ -7,8 +7,10 @@ from torchtidy.analysis.run import Run
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.encoder_layers import encoder_layer_calls
 from torchtidy.dataflow.gradients import (
+    accumulations,
     gradients,
     is_tracked,
+    learning_parameters,
     lighter_if_frozen,
     never_differentiated,
     parameter_ids,
@@ -17,7 +19,7 @@ from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.estimate.timeline import critical_s
 from torchtidy.source import Frame, Site, is_library
 
-_FEWEST_LAYERS = 2
+_FEWEST_WEIGHTS = 3  # more than one linear layer has
 _CLEARS = frozenset({"zero_", "_foreach_zero_", "detach", "detach_"})
 _CLIPS = frozenset({"_foreach_norm", "_foreach_mul_", "linalg_vector_norm", "norm", "mul_"})
 _RECORDING_S = 4e-6  # for one op: its node, and the tensors that it saves
@@ -63,7 +65,7 @@ class UnusedGradients(Pattern):
         if run.facts is not None:
             trained = {p.object_id for optimizer in run.facts.optimizers for p in optimizer.parameters}
             trained |= parameter_ids(graph, (op for op in graph.ops if op.phase == "optimizer"))
-            idle = never_differentiated(graph)
+            idle = graph.shared(never_differentiated)
             yield from _without_backward(run, run.facts, graph, idle, trained)
             yield from _never_updated(run, graph, set(idle), trained)
 
@@ -77,7 +79,10 @@ def _without_backward(
     by_call: dict[Site, list[Op]] = defaultdict(list)
     for ops in components(idle, lambda op: [v for v in (*op.inputs, *op.outputs) if v.producer in members]):
         layers = [op for op in ops if any(value.is_parameter for value in op.inputs)]
-        if len(layers) < _FEWEST_LAYERS or any(run.trace.event(row).backward for row in layers[-1].events):
+        weights = sum(value.is_parameter for op in layers for value in op.inputs)
+        if len(layers) < 2 and weights < _FEWEST_WEIGHTS:
+            continue
+        if any(run.trace.event(row).backward for row in layers[-1].events):
             continue
         # A result that Python merely holds may be for a later step's backward, as in a policy's rollout.
         may_follow = is_deferred or any(_is_held(graph, op) for op in ops)
@@ -114,22 +119,19 @@ def _recording_s(run: Run, ops: list[Op], fusable: list[Op]) -> float:
 
 
 def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> Iterator[Match]:
-    learning = [
-        value
-        for value in graph.inputs
-        if value.is_parameter and value.requires_grad and value.is_plain
-        if any(is_tracked(op) and op not in idle for op in value.users)
-    ]
+    learning = learning_parameters(graph)
     reads: dict[int | None, set[str]] = defaultdict(set)
     for gradient in graph.shared(gradients).values():
         users = (op for alias in graph.aliases(gradient) for op in alias.users)
         reads[gradient.gradient_of] |= {op.name for op in users} - _CLEARS
     # With no optimizer over this model, the gradients may be the very result, or for a step of the user's
     # own.
-    if not any(value.object_id in trained for value in learning) or not _accumulates(graph):
+    if not any(value.object_id in trained for value in learning) or not accumulations(graph):
         return
+    # A tensor outside any module has no name. It may be an input that the loss is differentiated by.
+    weights = [value for value in learning if value.name and value.is_plain]
     unused = [
-        value for value in learning if value.object_id not in trained and reads[value.object_id] <= _CLIPS
+        value for value in weights if value.object_id not in trained and reads[value.object_id] <= _CLIPS
     ]
     ops = lighter_if_frozen(graph, {value.storage for value in unused})
     ops = [op for op in ops if op not in idle]
@@ -151,11 +153,6 @@ def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> 
         bound_s=critical_s(run, nodes),
         basis="the backward of every op that reads those weights, or leads only to them",
     )
-
-
-def _accumulates(graph: Graph) -> bool:
-    """`autograd.grad` computes only what it is asked for."""
-    return any(op.phase == "backward" and op.name.endswith("AccumulateGrad") for op in graph.ops)
 
 
 def _owners(parameters: list[Value]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
-from torchtidy.dataflow.gradients import gradients
+from torchtidy.dataflow.gradients import accumulations, gradients, learning_parameters
 from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.estimate.timeline import critical_s
 from torchtidy.trace.trace import Event
@@ -61,12 +61,17 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
             for op in ops
             for value in op.writes or op.outputs
             if value.storage in known and value.numel == known[value.storage].numel and not value.offset
+            if not _is_read_next(graph, value, op)
         }
-        additions = {storage: _first_addition(graph, value) for storage, value in targets.items()}
-        nodes = [node for node in additions.values() if node is not None]
-        if not nodes or 2 * len(targets) < sum(len(op.writes or op.outputs) for op in ops):
+        if not targets or 2 * len(targets) < sum(len(op.writes or op.outputs) for op in ops):
             continue
-        idle = len(targets) - len(nodes)
+        learning = {value.object_id for value in graph.shared(learning_parameters)}
+        added_to = [value for storage, value in targets.items() if known[storage].gradient_of in learning]
+        # With gradient accumulation, only the first addition after each fill goes away.
+        nodes = accumulations(graph)[: len(added_to)]
+        if not nodes:
+            continue
+        idle = len(targets) - len(added_to)
         caveat = (
             f"\n# {idle} of them got no new gradient, and the optimizer would skip those." if idle else ""
         )
@@ -77,13 +82,17 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
             events=[add for node in nodes for row in node.events for add in _additions(run.trace.event(row))],
             safety="changes-training" if idle else "exact",
             trial="gradient_zeroing",
-            details=[value for storage, value in targets.items() if additions[storage] is not None],
+            details=added_to,
             basis=_BASIS,
         )
 
 
-def _first_addition(graph: Graph, gradient: Value) -> Op | None:
-    return next((op for op in graph.writers(gradient) if op.phase == "backward"), None)
+def _is_read_next(graph: Graph, gradient: Value, zeroing: Op) -> bool:
+    """Zeros that the optimizer sees before any backward are meant to hold a parameter still."""
+    passes = (node.index for node in graph.shared(accumulations) if node.index > zeroing.index)
+    until = next(passes, len(graph.ops))
+    readers = (user for alias in graph.aliases(gradient) for user in alias.users)
+    return any(zeroing.index < op.index < until and op.name not in _ZEROING for op in readers)
 
 
 def _additions(node: Event) -> list[Event]:

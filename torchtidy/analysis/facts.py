@@ -51,11 +51,14 @@ class BatchTensor:
     device: str
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Fetch:
+    """One batch or, in a step that takes very many, a run of them."""
+
     step: int
     waited_s: float
     is_first: bool  # of its iterator
+    count: int = 1
 
 
 @dataclass(kw_only=True)

@@ -70,7 +70,7 @@ def _live_wait(run: Run, facts: Facts, loader: Loader, fetches: list[Event]) -> 
     firsts = facts.by_step((fetch.step, fetch.is_first) for fetch in loader.fetches)
     skip_firsts = loader.workers and median(firsts) < 1
     counted = [fetch for fetch in loader.fetches if not (skip_firsts and fetch.is_first)]
-    per_step = median(facts.by_step((fetch.step, 1) for fetch in loader.fetches))
+    per_step = median(facts.by_step((fetch.step, fetch.count) for fetch in loader.fetches))
     # Workers deliver in bursts, so the typical step may not wait although the average one does.
     typical = mean if loader.workers and per_step else median
     rows = min(loader.batch_size or 0, loader.columns[0].shape[0]) if loader.columns else 0

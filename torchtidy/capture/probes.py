@@ -65,6 +65,13 @@ class Probes:
             self._facts.timed_steps.append(self._facts.steps)
         self._facts.steps += 1
 
+    def forget(self) -> None:
+        """The steps so far were warm-up."""
+        facts = self._facts
+        facts.steps, facts.anomaly_mode = 0, False
+        for noted in (facts.cleanups, facts.compilations, *(loader.fetches for loader in facts.loaders)):
+            noted.clear()
+
     def look(self) -> None:
         self._looked = True
         with self._contained("optimizers and modules"):

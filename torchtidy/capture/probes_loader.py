@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from torchtidy.analysis.facts import BatchTensor, Facts, Fetch, Loader
 from torchtidy.capture.probes_dataset import columns_of, owns_generator, whole_of
 from torchtidy.source import Site, site_from
 
-_MOST_FETCHES = 1000
+_MOST_INSPECTED = 32  # of one iterator in one step; its further fetches are only timed
 _MOST_LOADERS = 32
 _FETCHES_CHECKED_FOR_RANDOMNESS = 4
 _BEHIND_SHARE = 0.2  # of the time between two batches, spent waiting
@@ -57,13 +58,21 @@ class LoaderProbe:
         self._contained = contained
         self._known: dict[tuple[object, ...], tuple[Loader, _Usage]] = {}
         self._fetches = 0
+        self._sources: WeakKeyDictionary[Any, Loader] = WeakKeyDictionary()  # by iterator
         self._thread = threading.get_ident()
 
     def fetch(self, next_batch: Callable[[Any], Any], iterator: Any) -> Any:
         # A fetch on another thread, or in a worker, is not one that the step waits for.
-        is_ours = threading.get_ident() == self._thread and data.get_worker_info() is None
-        if not is_ours or self._fetches >= _MOST_FETCHES:
+        if threading.get_ident() != self._thread or data.get_worker_info() is not None:
             return next_batch(iterator)
+        source = self._sources.get(iterator)
+        recent = source.fetches[-_MOST_INSPECTED:] if source else []
+        if len(recent) == _MOST_INSPECTED and recent[0].step == self._facts.steps and not recent[-1].is_first:
+            started = perf_counter()
+            batch = next_batch(iterator)
+            recent[-1].waited_s += perf_counter() - started
+            recent[-1].count += 1
+            return batch
         self._fetches += 1
         generators = _generator_states() if self._fetches <= _FETCHES_CHECKED_FOR_RANDOMNESS else None
         busy_before, started = _busy_s(["thread-self"]), perf_counter()
@@ -71,8 +80,9 @@ class LoaderProbe:
         waited_s = perf_counter() - started
         with self._contained("a DataLoader"):
             loader = self._note(compat.loader_state(iterator), batch, waited_s, busy_before)
-            if loader is not None and generators is not None:
-                loader.draws_random |= generators != _generator_states()
+            if loader is not None:
+                self._sources[iterator] = loader
+                loader.draws_random |= generators is not None and generators != _generator_states()
         return batch
 
     def _note(
@@ -80,7 +90,7 @@ class LoaderProbe:
     ) -> Loader | None:
         busy_after = _busy_s(state.worker_pids or ["thread-self"])
         site = site_from(sys._getframe())
-        key = (site.statement, id(state.dataset))
+        key = (site.statement, type(state.dataset), len(state.worker_pids))
         if key not in self._known:
             if len(self._known) >= _MOST_LOADERS:
                 return None

@@ -35,6 +35,22 @@ def never_differentiated(graph: Graph) -> list[Op]:
     return [op for op in graph.ops if is_tracked(op) and op not in needed]
 
 
+def learning_parameters(graph: Graph) -> list[Value]:
+    """Those that a backward pass of this step reached."""
+    idle = set(graph.shared(never_differentiated))
+    return [
+        value
+        for value in graph.inputs
+        if value.is_parameter and value.requires_grad
+        if any(is_tracked(op) and op not in idle for op in value.users)
+    ]
+
+
+def accumulations(graph: Graph) -> list[Op]:
+    """The nodes that put a gradient into `.grad`. `autograd.grad` runs none."""
+    return [op for op in graph.ops if op.phase == "backward" and op.name.endswith("AccumulateGrad")]
+
+
 def lighter_if_frozen(graph: Graph, frozen: Collection[int]) -> list[Op]:
     """The ops whose backward would shrink or vanish if the tensors on these storages needed no gradient."""
     freed: set[Value] = set()

@@ -21,6 +21,7 @@ _OTHERS = frozenset(
 )
 _SCALAR_GLUE = frozenset({"empty", "lift_fresh", "is_nonzero", "gt", "lt", "ge", "le", "reciprocal"})
 _CLEARS = frozenset({"zero_", "fill_", "detach_"})  # of gradients, which zero-grad-fill speaks for
+_ASSIGNS_DATA = "_has_compatible_shallow_copy_type"  # all that `p.data = ...` shows
 _PER_TENSOR = _VIEWS | _LINEAR | _NORMS | _CLAMPS | _OTHERS
 
 
@@ -59,7 +60,7 @@ def _stretches(graph: Graph, grads: set[int]) -> Iterator[list[Op]]:
     stretch: list[Op] = []
     made: set[int] = set()
     for op in graph.ops:
-        if op.name in _CLEARS and op.inputs[0].storage in grads:
+        if op.name == _ASSIGNS_DATA or (op.name in _CLEARS and op.inputs[0].storage in grads):
             continue
         tensors = [value for value in op.inputs if value.ndim]
         is_known = base_name(op) in (_PER_TENSOR if tensors else _PER_TENSOR | _SCALAR_GLUE)

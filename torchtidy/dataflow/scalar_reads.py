@@ -63,6 +63,9 @@ def _trace_back(op: Op, graph: Graph) -> Read | None:
         if producer is not None and producer.name in _PICKS:
             read.picks.append(producer)
             pending.append((producer.args["self"], True))
+        elif producer is not None and producer.name == "detach" and not is_picked:
+            read.picks.append(producer)
+            pending.append((producer.args["self"], False))
         elif is_picked:
             read.sources.append(value)
         elif producer is not None and len(value.users) <= 2 and _is_small_step(producer):

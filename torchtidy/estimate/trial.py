@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 class CannotReplay(Exception):
-    """The fix cannot be replayed here. The message says why, and the saving falls back to a model or a bound."""
+    """The message says why the fix cannot be replayed. The saving falls back to a model or a bound."""
 
 
 @dataclass(kw_only=True)

@@ -22,12 +22,13 @@ def build(run: Run, match: Match) -> Trial:
     if largest.reads:
         read = run.op_of(largest.reads[0])
         device = read.inputs[0].device if read is not None else "cpu"
-        tensors = list(torch.ones(count * prod(row), dtype=getattr(torch, dtype), device=device))
+        shape = (count * prod(row), 1) if largest.join == "cat" else (count * prod(row),)
+        tensors = list(torch.ones(shape, dtype=getattr(torch, dtype), device=device))
         return Trial(
             before=lambda: torch.tensor(tensors),
-            after=lambda: torch.stack(tensors).detach(),
+            after=lambda: getattr(torch, largest.join)(tensors).detach(),
             device=device,
-            basis=f"torch.tensor over {len(tensors):,} tensors, against torch.stack",
+            basis=f"torch.tensor over {len(tensors):,} tensors, against torch.{largest.join}",
             per_step=in_step / len(tensors),
         )
     count = min(count, max(_MOST_NUMBERS // prod(row), 1))

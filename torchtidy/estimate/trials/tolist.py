@@ -24,12 +24,13 @@ def build(run: Run, match: Match) -> Trial:
     counts = Counter(
         select=sum(pick.name == "select" for pick in picks),
         unbind=sum(len(pick.outputs) for pick in picks if pick.name == "unbind"),
+        detach=sum(pick.name == "detach" for pick in picks),
         reduce=sum(any(value.numel > step.output.numel for value in step.inputs) for step in steps),
     )
     counts["compare"] = len(steps) - counts["reduce"]
-    reads, selects, unbound, reductions, comparisons = (
-        round(count * share)
-        for count in (len(group.reads), *(counts[kind] for kind in ("select", "unbind", "reduce", "compare")))
+    reads = round(len(group.reads) * share)
+    selects, unbound, detached, reductions, comparisons = (
+        round(counts[kind] * share) for kind in ("select", "unbind", "detach", "reduce", "compare")
     )
     source = make_tensor(max(group.sources, key=lambda value: value.numel))
     depth = min(max(round(selects / reads), 1), source.ndim)
@@ -42,6 +43,8 @@ def build(run: Run, match: Match) -> Trial:
             source[index]
         for _ in column[:unbound]:
             pass
+        for _ in range(detached):
+            element.detach()
         for _ in range(reductions):
             row.sum()
         for _ in range(comparisons):
