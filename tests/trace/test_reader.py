@@ -6,6 +6,7 @@ import torchtidy
 from tests.support.kineto import read, sample, span
 from torchtidy.source import Frame
 from torchtidy.trace.header import Device, Header
+from torchtidy.trace.records import DEVICE_KEYS, HOST_KEYS
 
 NODE = "autograd::engine::evaluate_function: "
 
@@ -27,6 +28,13 @@ def test_a_step_holds_its_ops_and_the_kernels_they_launched(tmp_path):
     [kernel] = op.device_work
     assert (kernel.launch.parent, kernel.device, kernel.stream, kernel.step) == (op, 0, 7, 1)
     assert trace.kernel_count == 3 and trace.has_shapes and trace.has_stacks
+
+
+@pytest.mark.parametrize(("category", "keys"), [("cpu_op", HOST_KEYS), ("kernel", DEVICE_KEYS)])
+def test_each_kept_argument_comes_back_under_its_own_name(tmp_path, category, keys):
+    args = {key: [[number]] for number, key in enumerate(keys.values()) if key != "Input dims"}
+    trace = read(tmp_path, [span("a", 1, 1, category) | {"args": {**args, "other": 1}}])
+    assert [event.args for event in trace.events() + trace.device_events()] == [args]
 
 
 def test_only_known_header_keys_are_kept(tmp_path):

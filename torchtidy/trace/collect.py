@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from array import array
+import struct
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from decimal import Decimal, DecimalException
 from itertools import count
 from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from torchtidy.trace.columns import ANNOTATION, KERNEL, MEMCPY, MEMSET, OP, RUNTIME, Column
 from torchtidy.trace.records import DECODE_ERRORS, Record, device_arguments, host_arguments
@@ -42,8 +43,8 @@ class Interner(defaultdict[Any, int]):
     def __init__(self) -> None:
         super().__init__(count().__next__)
 
-    def column(self, keys: Iterable[Hashable]) -> Column:
-        return np.fromiter(map(self.__getitem__, keys), np.int32)
+    def column(self, keys: Sequence[Hashable]) -> Column:
+        return _packed("i", [*map(self.__getitem__, keys)])
 
 
 class Table:
@@ -96,8 +97,8 @@ class Collector:
     def _host_columns(self, records: list[Record]) -> dict[str, Column]:
         arguments = [record.args for record in records]
         return {
-            "kind": np.array([_HOST_KINDS[record.cat] for record in records], np.int8),
-            "arguments": self.host.arguments.column(map(b",".join, map(host_arguments, arguments))),
+            "kind": _packed("b", [_HOST_KINDS[record.cat] for record in records]),
+            "arguments": self.host.arguments.column(host_arguments(arguments)),
             "correlation": _ids([each.correlation for each in arguments]),
             "external_id": _ids(
                 [e.external_id if e.external_id > 0 else e.old_external_id for e in arguments]
@@ -110,14 +111,14 @@ class Collector:
     def _device_columns(self, records: list[Record]) -> dict[str, Column]:
         arguments = [record.args for record in records]
         return {
-            "kind": np.array([_DEVICE_KINDS[record.cat] for record in records], np.int8),
-            "arguments": self.device.arguments.column(map(b",".join, map(device_arguments, arguments))),
+            "kind": _packed("b", [_DEVICE_KINDS[record.cat] for record in records]),
+            "arguments": self.device.arguments.column(device_arguments(arguments)),
             "correlation": _ids([each.correlation for each in arguments]),
         }
 
     def _extend(self, table: Table, records: list[Record], columns: dict[str, Column]) -> None:
         start = _nanoseconds([record.ts for record in records])
-        duration_us = np.array([record.dur for record in records], np.float64)
+        duration_us = _packed("d", [record.dur for record in records])
         timed = (start >= 0) & (np.abs(duration_us) < _MAX_US) & ((start > 0) | (duration_us > 0))
         columns |= {
             "name": table.names.column([record.name for record in records]),
@@ -131,11 +132,16 @@ class Collector:
         table.extend(columns)
 
 
+def _packed(code: str, values: Sequence[float]) -> NDArray[Any]:
+    """Twice as fast as `np.array`."""
+    return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+
+
 def _ids(values: list[int]) -> Column:
     """As narrow as they fit. Ids are only ever compared, so one that is too large for 64 bits may wrap."""
     try:
-        return np.frombuffer(array("i", values), np.intc)
-    except OverflowError:
+        return _packed("i", values)
+    except struct.error:
         return np.array([value % 2**63 if value >= 0 else -1 for value in values], np.int64)
 
 
@@ -143,7 +149,7 @@ def _nanoseconds(texts: list[msgspec.Raw]) -> Column:
     """Microseconds as JSON text to exact nanoseconds, or to a negative number where there is no time."""
     joined = b",".join(texts)
     try:
-        times = np.array(_decode_floats(b"[" + joined + b"]"), np.float64)
+        times = _packed("d", _decode_floats(b"[" + joined + b"]"))
     except DECODE_ERRORS:
         times = np.array([np.nan])
     if (np.abs(times) < (_FLOAT_HOLDS_NS if b"." in joined else _MAX_US)).all():

@@ -1,12 +1,11 @@
 """Kineto's events as they are in the file. Keys that are not named here are skipped unparsed."""
 
-from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 from msgspec import Raw, Struct, field
 
-_NULL = Raw(b"null")
+_NULL = cast("Raw", b"null")  # plain bytes are quicker to join
 _Sizes = list[list[int | list[int]]]  # of each argument, which may be a list of tensors
 
 # Arguments that repeat from event to event. They stay JSON text until someone asks for them.
@@ -33,8 +32,6 @@ DEVICE_KEYS = {
     "block": "block",
     **_COLLECTIVE_KEYS,
 }
-host_arguments = attrgetter(*HOST_KEYS)
-device_arguments = attrgetter(*DEVICE_KEYS)
 
 
 class Arguments(Struct, gc=False, frozen=True, rename=HOST_KEYS | DEVICE_KEYS):
@@ -79,6 +76,27 @@ decode_record = msgspec.json.Decoder(Record, strict=False).decode
 
 # What msgspec raises on text that it cannot take.
 DECODE_ERRORS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def host_arguments(of: list[Arguments]) -> list[bytes]:
+    """Each event's values in the order of `HOST_KEYS`. Spelled out, this takes half the time of a getter."""
+    join = b",".join
+    return [
+        join(
+            (a.dims, a.old_dims, a.types, a.strides, a.concrete, a.call_stack,
+             a.collective, a.elements, a.group_size, a.group)
+        )
+        for a in of
+    ]  # fmt: skip
+
+
+def device_arguments(of: list[Arguments]) -> list[bytes]:
+    """In the order of `DEVICE_KEYS`."""
+    join = b",".join
+    return [
+        join((a.device, a.stream, a.bytes, a.grid, a.block, a.collective, a.elements, a.group_size, a.group))
+        for a in of
+    ]
 
 
 def decode_arguments(values: bytes, keys: dict[str, str]) -> dict[str, Any]:
