@@ -1,9 +1,12 @@
 """What `profile()` costs a run, and whether it changes one.
 
     python -m benchmarks.overhead [--no-million] [WORKLOAD ...]
+
+With names, only those workloads are checked.
 """
 
 import argparse
+import gc
 import random
 import resource
 import time
@@ -14,7 +17,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.profiler import record_function
 
 import torchtidy
 from benchmarks.harness import print_table, steady_process
@@ -25,6 +27,8 @@ from torchtidy.capture.session import SCHEDULE
 
 Step = Callable[[], Any]
 STEPS = len(SCHEDULE) + 1
+_ROUNDS = 10
+_MARKERS = ("prof.step()", "optimizer", "loader", "module")
 
 
 def differences(
@@ -92,32 +96,49 @@ def workload_row(name: str) -> list[str]:
     ]
 
 
-def after_the_schedule() -> list[list[str]]:
-    """On a step that does next to nothing but open a range, so that our share can be seen at all."""
+def after_the_schedule(marked_by: str) -> list[list[str]]:
+    """On about the smallest step there is. Short rounds alternate, and the fastest of each side counts."""
+    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    batch = torch.ones(64, 256)
+    batches = iter(torch.utils.data.DataLoader(range(10**9), batch_size=None))
 
-    def seconds_per_step(between: Callable[[], None], count: int = 20_000) -> float:
+    def seconds_per_step(count: int, between: Callable[[], None] | None) -> float:
         started = time.thread_time()
         for _ in range(count):
-            with record_function("step"):
-                pass
-            between()
+            if marked_by == "loader":
+                next(batches)
+            model(batch).sum().backward()
+            if marked_by == "optimizer":
+                optimizer.step()
+            if between is not None:
+                between()
         return (time.thread_time() - started) / count
 
     plain, profiled = [], []
-    for _ in range(5):
-        plain.append(seconds_per_step(lambda: None))
+    for _ in range(_ROUNDS):
+        plain += [seconds_per_step(10, None) for _ in range(10)]
         with torchtidy.profile() as prof:
-            seconds_per_step(prof.step, STEPS)
-            profiled.append(seconds_per_step(prof.step))
+            between = prof.step if marked_by == "prof.step()" else None
+            seconds_per_step(STEPS + 1, between)
+            profiled += [seconds_per_step(10, between) for _ in range(10)]
     with torchtidy.profile() as prof:
-        seconds_per_step(prof.step, STEPS)
+        between = prof.step if marked_by == "prof.step()" else None
+        seconds_per_step(STEPS + 1, between)
         tracemalloc.start()
-        seconds_per_step(prof.step)
-        grown, _ = tracemalloc.get_traced_memory()
+        seconds_per_step(100, between)
+        early, _ = tracemalloc.get_traced_memory()
+        seconds_per_step(2000, between)
+        late, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
+    added = f"{min(profiled) / min(plain) - 1:+.2%} of {min(plain) * 1e3:.2f} ms"
     return [
-        ["added to each step after the schedule", f"{(min(profiled) - min(plain)) * 1e6:.2f} µs"],
-        ["Python memory gained over 20,000 such steps", f"{grown} bytes"],
+        [f"time after the schedule, steps by {marked_by}", added, "under 1%"],
+        [
+            f"Python memory gained per step, steps by {marked_by}",
+            f"{(late - early) / 2000:.1f} bytes",
+            "none",
+        ],
     ]
 
 
@@ -132,10 +153,14 @@ def million_ops() -> list[list[str]]:
     ran = time.perf_counter()
     report = prof.report()
     return [
-        [f"{STEPS} steps of a million ops", f"{ran - started:.1f} s"],
-        ["their report", f"{time.perf_counter() - ran:.1f} s"],
-        ["peak memory of the process", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB"],
-        ["the report says that it was cut off", str(any("cut off" in note for note in report.warnings))],
+        [f"{STEPS} steps of a million ops", f"{ran - started:.1f} s", ""],
+        ["their report", f"{time.perf_counter() - ran:.1f} s", ""],
+        ["peak memory of the process", f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10} MiB", ""],
+        [
+            "the report says that it was cut off",
+            str(any("cut off" in note for note in report.warnings)),
+            "True",
+        ],
     ]
 
 
@@ -145,11 +170,21 @@ def main() -> int:
     parser.add_argument("--no-million", action="store_true", help="leave out the step with a million ops")
     args = parser.parse_args()
     steady_process()
-    costs = after_the_schedule() + ([] if args.no_million else million_ops())
+    gc.freeze()  # or the search for parameters would take most of the time
+    costs = [] if args.names else [row for each in _MARKERS for row in after_the_schedule(each)]
+    costs += [] if args.names or args.no_million else million_ops()
     rows = [workload_row(name) for name in args.names or workloads()]
-    headers = ["workload", "bit-equal", "plain step, ms", "profiled step", "recorded step", "ops recorded"]
+    headers = [
+        "workload",
+        "bit-equal (target: all)",
+        "plain step, ms",
+        "profiled step",
+        "recorded step",
+        "ops recorded",
+    ]
     print_table(rows, headers)
-    print_table(costs, ["cost", "measured"])
+    if costs:
+        print_table(costs, ["cost", "measured", "target"])
     return int(any(row[1] != "yes" for row in rows))
 
 

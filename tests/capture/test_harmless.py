@@ -4,6 +4,7 @@ import gc
 import io
 import os
 import pdb
+import signal
 import sys
 import threading
 import time
@@ -113,7 +114,7 @@ def test_sparse_csr_is_bit_equal_and_silent(capfd):
     different, run = differences(lambda: training(lambda model, x: adjacency @ model(adjacency @ x)), steps=4)
     assert different == []
     assert_captured(run)
-    assert [op.opaque for op in run.graph.named("matmul")] == [True, True]
+    assert [op.opaque for op in run.graph.named("matmul", "linear")] == [True, False, True]
     assert capfd.readouterr().err == ""
 
 
@@ -363,6 +364,32 @@ def test_an_exception_comes_through_and_the_hooks_go(kind, at):
     assert hooks() == before
     assert not torch.autograd._profiler_enabled()
     assert prof.run().graph.named("linear")
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(recorder.Recorder, "on_module"), (kineto.KinetoSession, "end_step")]
+)
+def test_a_signal_that_lands_in_our_code_comes_through(kind, owner, name, monkeypatch):
+    def handler(number, frame):
+        raise kind
+
+    def interrupted(*args, **kwargs):
+        monkeypatch.setattr(owner, name, original)
+        signal.raise_signal(signal.SIGUSR1)
+
+    original, step, before = getattr(owner, name), training(lambda model, x: model(x)), hooks()
+    monkeypatch.setattr(owner, name, interrupted)
+    previous = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(kind), torchtidy.profile() as prof:
+            for _ in range(3):
+                step()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert hooks() == before
+    assert not torch.autograd._profiler_enabled()
+    assert not any("debugger" in warning for warning in prof.run().warnings)
 
 
 def test_an_op_that_raises_does_not_spoil_the_recording(capfd):

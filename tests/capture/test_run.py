@@ -168,12 +168,13 @@ import torch, torch.distributed as dist
 
 dist.init_process_group("gloo")
 rank, group = dist.get_rank(), dist.group.WORLD
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in "abc")))
+layers = [torch.nn.Linear(8, 8) for _ in range(3)]
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-counts = []
-atexit.register(lambda: open(f"counts{rank}", "w").write(str([*counts, group._get_sequence_number_for_group()])))
+counts, collectives = [], group._get_sequence_number_for_group
+atexit.register(lambda: open(f"counts{rank}", "w").write(str([*counts, collectives()])))
 for _ in range(1000):
-    counts.append(group._get_sequence_number_for_group())
+    counts.append(collectives())
     time.sleep(0.3 * rank)
     model(torch.ones(2, 8)).sum().backward()
     optimizer.step()

@@ -2,8 +2,8 @@
 
 - For each op whose arguments it cannot describe (sparse CSR, nested), it pops that thread's stack once too
   often. So our thread's stack is padded with entries to lose, and new threads are hidden from it.
-- For each autograd node it reads the stack of the thread that made the node, which is empty if that thread has
-  been idle. So it is off during backward.
+- For each autograd node it reads the stack of the thread that made the node, which is empty if that thread
+  has been idle. So it is off during backward.
 - It pops an empty stack where another thread's op began under an earlier observer. So one observer serves all
   recordings of a run, and the next run's waits for such ops to end.
 """

@@ -13,6 +13,7 @@ from torchtidy.capture.introductions import Introductions
 from torchtidy.capture.lines import LineFollower
 from torchtidy.capture.observer import Observer
 from torchtidy.capture.patches import wrapped
+from torchtidy.capture.signals import pass_on_if_the_users
 from torchtidy.dataflow.graph import Phase
 from torchtidy.dataflow.recording import Recording, read_recording
 from torchtidy.dataflow.recording_file import MARK, has_only_marks
@@ -82,9 +83,10 @@ class Recorder:
     def on_line(self, site: Site, phase: Phase, operands: Operands | None) -> None:
         autocast = _autocast_dtypes() if compat.is_any_autocast_enabled() else None
         sequence = compat.next_autograd_sequence()
-        self._last = Line(site, phase, torch.is_grad_enabled(), autocast, sequence, operands)
+        inference = torch.is_inference_mode_enabled()
+        self._last = Line(site, phase, torch.is_grad_enabled(), autocast, sequence, operands, inference)
+        self.on_idle_line()  # first, as it may pad the stack, and a line's ops share their mark's parent
         self._mark(self._last)
-        self.on_idle_line()
 
     def on_idle_line(self) -> None:
         self._lines += 1
@@ -113,6 +115,7 @@ class Recorder:
         self._observer.count_pause(1 if is_paused else -1)
 
     def on_fault(self, error: Exception) -> None:
+        pass_on_if_the_users(error)
         self._on_cut_off(f"following it failed with {one_line(error)}")
 
     def _mark(self, note: Note, *carried: torch.Tensor) -> None:

@@ -35,6 +35,11 @@ def run_of(session: Session, source: str) -> Run:
         run.warnings.append(f"Nothing was profiled: skip={session.skip}, but only {session.steps} steps ran.")
     if session.detector.heard_other_thread and not session.steps:
         run.warnings.append("The training ran on another thread. Enter torchtidy.profile() on that thread.")
+    # Python also drops a trace function in which Ctrl-C lands, but then nothing more has run.
+    if not session.was_interrupted and any(
+        take.recorder and not take.recorder.saw_every_line for take in takes
+    ):
+        run.warnings.append("A debugger took over during a recorded step, so some source lines may be wrong.")
     session.takes.discard()
 
     run.trace.source = source
@@ -63,7 +68,7 @@ def _step_times(session: Session, run: Run) -> tuple[float, ...]:
 
 def _best_of(takes: Sequence[Take], folder: str) -> Run:
     """The trace of the take that was least disturbed, with the recording that is most like it."""
-    ranked = sorted(takes[::-1], key=lambda take: (take.is_entry, take.cut_off is not None))
+    ranked = sorted(takes, key=lambda take: (not take.is_entry, not take.cut_off))[::-1]
     unrecorded = [take for take in ranked if take.recorder is None]
     traced = max(unrecorded, key=lambda take: take.steps, default=ranked[0])
     run = Run(traced.kineto.read(folder))
@@ -100,18 +105,10 @@ def _short_run_warning(take: Take) -> str:
 
 
 def _recording_warnings(take: Take, likeness: float, run: Run) -> list[str]:
-    assert take.recorder is not None
-    warnings = []
     if take.cut_off:
-        warnings.append(f"The recorded step was cut off, so its later part was not checked: {take.cut_off}.")
-    elif run.dataflow().named(UNRECORDED):
-        warnings.append(
-            "Lines that make sparse CSR or nested tensors cannot be recorded, and were not checked."
-        )
-    elif likeness < _ALIKE:
-        warnings.append(
-            f"Steps vary: the recorded one shares {likeness:.0%} of its ops with a typical profiled one."
-        )
-    if not take.recorder.saw_every_line:
-        warnings.append("A debugger took over during the recorded step, so some source lines may be wrong.")
-    return warnings
+        return [f"The recorded step was cut off, so its later part was not checked: {take.cut_off}."]
+    if run.dataflow().named(UNRECORDED):
+        return ["Lines that make sparse CSR or nested tensors cannot be recorded, and were not checked."]
+    if likeness < _ALIKE:
+        return [f"Steps vary: the recorded one shares {likeness:.0%} of its ops with a typical profiled one."]
+    return []

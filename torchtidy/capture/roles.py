@@ -89,7 +89,7 @@ def _role_in_torch(path: str, function: str) -> Role:
 
 
 def _uses_torch(frame: FrameType) -> bool:
-    """Whether a library's module imports anything of torch. Tokenizers and image decoders are not followed."""
+    """Whether a library's module imports anything of torch. Tokenizers and decoders are not followed."""
     for value in list(frame.f_globals.values()):
         if type(value) is type(sys):
             home = vars(value).get("__name__")

@@ -74,8 +74,8 @@ class Script:
             return [f"The script failed with exit code {code}. This covers what ran before that."]
         if not self.session.steps and self._mentions(_SPAWNING):
             return [
-                "Processes that the script starts are not profiled. Launch it with `torchrun -m torchtidy run`, "
-                "or use torchtidy.profile() in each of them."
+                "Processes that the script starts are not profiled. Launch it with "
+                "`torchrun -m torchtidy run`, or use torchtidy.profile() in each of them."
             ]
         return []
 
@@ -85,7 +85,7 @@ class Script:
         elif os.path.isdir(self.name):
             self._globals = runpy.run_path(os.path.abspath(self.name), run_name="__main__")
         else:
-            # Not by runpy, which would change `sys.argv[0]` and take `__main__` away before exit handlers run.
+            # Not by runpy, which would change `sys.argv[0]` and remove `__main__` before exit handlers run.
             path = os.path.abspath(self.name)
             main = sys.modules["__main__"] = ModuleType("__main__")
             vars(main).update(

@@ -19,6 +19,7 @@ from torchtidy.capture.patches import wrapped
 from torchtidy.capture.probes import Probes
 from torchtidy.capture.rank import current_rank
 from torchtidy.capture.recorder import TOO_MANY_OPS, Recorder
+from torchtidy.capture.signals import pass_on_if_the_users
 from torchtidy.capture.steps import Signal, StepDetector
 from torchtidy.capture.takes import Takes
 from torchtidy.errors import TorchtidyError, one_line
@@ -38,7 +39,7 @@ SCHEDULE = (
     *(Action.TIME, Action.TIME, Action.RECORD, Action.TIME, Action.TIME),
 )
 
-# A profiled step that takes both this long and this many times the timed one holds more, such as an evaluation.
+# A profiled step that takes this long, and this many times a timed one, holds more, such as an evaluation.
 OVERDUE_S = 5.0
 OVERDUE_FACTOR = 20
 
@@ -68,6 +69,7 @@ class Session:
         )
         self.steps = 0  # that have ended, by the present signal
         self.skip = skip
+        self.was_interrupted = False
         self.threads = torch.get_num_threads()
         self.rank = current_rank()
         self.entered = self.left = Moment()
@@ -112,10 +114,11 @@ class Session:
     def close(self, *, interrupted: bool = False) -> None:
         if not self._is_open:
             return
-        self._is_open = False
+        self._is_open, self.was_interrupted = False, interrupted
         with ExitStack() as cleanup:
             cleanup.callback(_running.remove, self)
             cleanup.callback(self.detector.stop)
+            cleanup.callback(self._detach)  # in case of Ctrl-C
             try:
                 if self._is_scheduling and self.detector.is_mid_step and not interrupted:
                     self._end_step()
@@ -169,6 +172,8 @@ class Session:
             self._longest_s = max(self._longest_s, monotonic() - self._began_s)
         self.takes.end_step()
         self.probes.step(timed=is_timed)
+        if self.steps < self.skip:
+            self.probes.forget()
 
     def _begin_step(self) -> None:
         if self.has_enough:
@@ -220,7 +225,7 @@ class Session:
             self.takes.end()
 
     def _before_swap(self, swap: Callable[..., Any], *tensors: torch.Tensor) -> Any:
-        """`Module.to` swaps parameters that are subclasses, and torch refuses to swap what a profiler has seen."""
+        """`Module.to` swaps subclass parameters, and torch refuses to swap what a profiler has seen."""
         if threading.get_ident() == self._thread:
             self._cut_off("it swaps tensors, which torch refuses under a profiler")
             try:
@@ -254,6 +259,7 @@ class Session:
             self._hooks.close()
 
     def _fail(self, error: Exception) -> None:
+        pass_on_if_the_users(error)
         self._warn(f"The capture stopped early, and the run went on: {one_line(error)}")
         self.takes.may_profile = False
         with suppress(Exception):

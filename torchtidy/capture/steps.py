@@ -1,7 +1,7 @@
 """Finds where one step ends and the next begins, where the user does not say.
 
-Optimizers and loaders are heard through the ranges that they open for profilers. Torch's global hooks would do
-harm: Dynamo traces them and compiles again once they go, and a hook on a module turns its fast path off.
+Optimizers and loaders are heard through the ranges that they open for profilers. Torch's global hooks would
+do harm: Dynamo traces them and compiles again once they go, and a hook on a module turns its fast path off.
 """
 
 import sys

@@ -117,6 +117,8 @@ class Takes:
         candidates = [*self.kept, take]
         if take.steps and not take.is_entry:
             self.kept = [kept for kept in self.kept if not (kept.is_superseded or kept.is_entry)]
+        elif take.cut_off:  # one such is enough, and each can be large
+            self.kept = [kept for kept in self.kept if not kept.cut_off]
         if take.steps or take.is_entry or take.cut_off:
             self.kept.append(take)
         for candidate in candidates:

@@ -225,6 +225,7 @@ class _Builder:
     def _place(self, op: Op) -> None:
         line = self._line
         op.site, op.phase, op.grad_enabled = line.site, line.phase, line.grad_enabled
+        op.inference_mode = line.inference_mode
         self._produced.update(op.outputs)
         if line.operands:
             self._with_operands.append((op, line.operands))

@@ -117,7 +117,7 @@ class Node:
 
 
 def read_nodes(text: bytes) -> tuple[list[Node], list[Node]]:
-    """The outermost calls of the recorded thread, looking through annotations, and the marks. Both are in order."""
+    """The recorded thread's outermost calls, looking through annotations, and the marks, in order."""
     mark = MARK.encode()
     outermost: list[Node] = []
     marks: list[Node] = []

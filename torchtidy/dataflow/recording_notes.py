@@ -28,6 +28,7 @@ class Line(NamedTuple):
     autocast: dict[str, str] | None  # the dtype for each type of device
     sequence: int  # autograd's next sequence number
     operands: Operands | None = None
+    inference_mode: bool = False
 
 
 class Known(NamedTuple):
