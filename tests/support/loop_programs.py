@@ -151,9 +151,8 @@ def gathered(m):
 
 @loop
 def python_indices(m):
-    return torch.stack(
-        [m.x[i, label].exp() for i, label in enumerate([3, 1, 4, 1, 5, 2, 6, 5, 3, 5])]
-    )  # here
+    labels = [3, 1, 4, 1, 5, 2, 6, 5, 3, 5]
+    return torch.stack([m.x[i, label].exp() for i, label in enumerate(labels)])  # here
 
 
 @loop

@@ -1,13 +1,16 @@
 """Helpers for the passes that batch repeated work."""
 
+import os
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 
-from tests.support.equivalence import assert_same
+from tests.support.quick_trace import traced
 from torchtidy.dataflow.lane_cost import LaneCost
 from torchtidy.passes.editor import Editor
+from torchtidy.passes.equivalence import difference, observe
+from torchtidy.passes.rewrite import rewrite
 
 BATCHING = ("vectorize-loop", "batch-chunk-ops", "batch-linears")
 
@@ -24,11 +27,26 @@ def at_any_cost():
         yield
 
 
-def assert_batched(fn, *inputs, by, **options):
-    """Check that `fn` gives the same results when rewritten, and that none of its work is still repeated."""
-    with at_any_cost():
-        result = assert_same(fn, *inputs, applied=by, only=BATCHING, **options)
-    story = "\n".join([*map(str, result.applied + result.declined), result.graph_module.code])
-    assert any("run as one" in entry.detail for entry in result.applied), story
-    assert not result.declined, story
+def rewritten(fn, *inputs, exact=False):
+    """The rewrite of `fn`, once it has given the same values, gradients and aliasing as eager."""
+    with at_any_cost(), mock.patch.dict(os.environ, TORCHTIDY_DEBUG="1"):
+        result = rewrite(traced(fn, inputs), inputs, only=BATCHING, exact=exact)
+    problem = difference(observe(fn, inputs), observe(result.graph_module, inputs), exact=exact)
+    assert problem is None, f"{problem}\n{story(result)}"
     return result
+
+
+def story(result):
+    return "\n".join([*map(str, result.applied + result.declined), result.graph_module.code])
+
+
+def assert_batched(fn, *inputs, by, exact=False):
+    result = rewritten(fn, *inputs, exact=exact)
+    assert any(entry.name == by and "run as one" in entry.detail for entry in result.applied), story(result)
+    assert not result.declined, story(result)
+    return result
+
+
+def assert_declined(fn, *inputs, because, exact=False):
+    result = rewritten(fn, *inputs, exact=exact)
+    assert any(because in entry.detail for entry in result.declined), story(result)

@@ -1,11 +1,8 @@
 """Random programs with loops in them, as source code, and a quick way to get their FX graphs."""
 
-import operator
-
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
-from torch import fx
 
 ROWS, WIDTH = 6, 4
 ARGUMENTS = "x, y, w, v, ids, *weights"
@@ -95,32 +92,3 @@ def inputs(with_gradients):
     for tensor, wanted in zip(tensors, [*with_gradients, *[with_gradients[-1]] * 4], strict=True):
         tensor.requires_grad_(wanted)
     return [*tensors[:4], torch.tensor([2, 0, 2, 3, 1, 0]), *tensors[4:]]
-
-
-class _Proxy(fx.Proxy):
-    """Also records the statements that change a tensor, which FX's own proxy refuses or misreads."""
-
-    def _record(self, function, *args):
-        return self.tracer.create_proxy("call_function", function, (self, *args), {})
-
-    def __setitem__(self, index, value):
-        self._record(operator.setitem, index, value)
-
-    def __iadd__(self, other):
-        return self._record(operator.iadd, other)
-
-    def __isub__(self, other):
-        return self._record(operator.isub, other)
-
-
-class _Tracer(fx.proxy.GraphAppendingTracer):
-    def proxy(self, node):
-        return _Proxy(node, self)
-
-
-def traced(function, count):
-    """The graph of a function of `count` tensors, in a hundredth of the time that Dynamo takes."""
-    tracer = _Tracer(fx.Graph())
-    result = function(*(tracer.proxy(tracer.graph.placeholder(f"input{n}")) for n in range(count)))
-    tracer.graph.output(tracer.create_arg(result))
-    return fx.GraphModule(torch.nn.Module(), tracer.graph)

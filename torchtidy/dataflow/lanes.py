@@ -121,15 +121,16 @@ class Lanes:
         """Results that are also needed one by one, each with the first op that needs it."""
         own = {*self.body, *self.indexing}
         needed: dict[Value, Op | None] = {}
+        passing: set[Op] = set()  # of our own ops, those that stay because what they pass on is needed
         for op in reversed(in_order(own)):
+            passes_on = op.name in READS or is_view(op)
+            # A recording cannot tell what is kept, but a result that no op reads was computed for Python.
+            is_kept = self.like.graph.recorded and not (passes_on or any(each.users for each in op.outputs))
             for value in op.outputs:
-                users = [
-                    user
-                    for user in value.users
-                    if user not in own or (_passes_on(user) and any(map(needed.__contains__, user.outputs)))
-                ]
-                if users or _leaves_graph(value, self.like.graph):
+                users = [user for user in value.users if user not in own or user in passing]
+                if users or value.escapes or is_kept:
                     needed[value] = users[0] if users else None
+                    passing.update([op] if passes_on else [])
         ends = {column.first for column in self.joins}
         computed = {op for column in self.columns for op in column.ops if not is_view(op)}
         return {
@@ -198,21 +199,16 @@ def lanes_of_kind(graph: Graph, wanted: Kind) -> list[Lanes]:
     return [lanes for lanes in graph.shared(find_lanes) if lanes.kind == wanted]
 
 
-def _alike_results(like: Likeness) -> Iterator[list[Value]]:
+def _alike_results(like: Likeness) -> list[list[Value]]:
     """Groups of alike values, each before those that it is computed from."""
     groups = defaultdict(list)
     for op in like.graph.ops:
-        if op.phase == "forward":
+        # Copies that were batched would need a copy each when they are handed out.
+        if op.phase == "forward" and op.name != "clone" and not is_view(op) and like.can_batch(op):
             for value in op.outputs:
-                groups[like.likeness[value]].append(value)
-    for _, values in sorted(groups.items(), reverse=True):
-        if len(values) >= _MIN_LOOSE_LANES:
-            yield [
-                value
-                for value in values
-                if (op := value.producer) and like.can_batch(op) and not is_view(op)
-                if like.graph.recorded or value.escapes or value.users
-            ]
+                if like.graph.recorded or value.escapes or value.users:
+                    groups[like.likeness[value]].append(value)
+    return [values for _, values in sorted(groups.items(), reverse=True) if len(values) >= _MIN_LOOSE_LANES]
 
 
 def _feeds_recurrence(lanes: Lanes) -> bool:
@@ -258,18 +254,6 @@ def _overlap(form: Indexed) -> bool:
         if all(isinstance(size, int) for size in (first.start, second.start, first.length)):
             return bool(0 < second.start - first.start < first.length * first.step)
     return False
-
-
-def _passes_on(op: Op) -> bool:
-    """Whether the op stays as it is when its result is still needed."""
-    return op.name in READS or is_view(op)
-
-
-def _leaves_graph(value: Value, graph: Graph) -> bool:
-    """A recording cannot tell what is kept, but a result that no op reads was computed for Python."""
-    if not graph.recorded or value.producer is None:
-        return value.escapes
-    return not _passes_on(value.producer) and not any(output.users for output in value.producer.outputs)
 
 
 def _recomputation(shared: Iterable[Column]) -> set[Op]:

@@ -31,6 +31,7 @@ class Likeness:
         self.depth: dict[Value, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._functional: dict[int, bool] = {}
+        self._batchable: dict[Op, bool] = {}
         self._open_linears: dict[Hashable, tuple[int, int]] = {}
         for value in graph.inputs:
             self.likeness[value] = self._number(("input", _layout(value), value.requires_grad))
@@ -47,6 +48,11 @@ class Likeness:
 
     def can_batch(self, op: Op) -> bool:
         """Whether the op's outputs say all that it does."""
+        if op not in self._batchable:
+            self._batchable[op] = self._check_batchable(op)
+        return self._batchable[op]
+
+    def _check_batchable(self, op: Op) -> bool:
         values = (*op.inputs, *op.outputs)
         if op.opaque or not op.inputs or not op.outputs or "::" in op.name or "as_strided" in op.name:
             return False

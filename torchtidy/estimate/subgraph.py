@@ -14,6 +14,7 @@ from torch import fx
 
 from torchtidy.dataflow.graph import Graph, Op, UnknownNumber
 from torchtidy.estimate.recipe import Call, Edit, Recipe
+from torchtidy.estimate.subscripts import restore_subscripts
 from torchtidy.estimate.trial import CannotReplay
 from torchtidy.passes.rewrite import Rewrite, rewrite
 from torchtidy.passes.spelling import call_for
@@ -129,6 +130,7 @@ def module_of(
     for node in reversed(graph.nodes):
         if node.target is getitem and not node.users:
             graph.erase_node(node)
+    restore_subscripts(graph)
     return fx.GraphModule(torch.nn.Module(), graph)
 
 

@@ -39,8 +39,8 @@ def build(run: Run, match: Match) -> Trial:
     ids = {value.object_id or 0 for group in edit.stacked for value in group}
     for optimizer in run.facts.optimizers if run.facts and exercise.has_backward else ():
         if optimizer.stock and any(parameter.object_id in ids for parameter in optimizer.parameters):
-            before.append(replica(optimizer, ids).step)
-            after.append(replica(_with_stacks(optimizer, edit.stacked), ids).step)
+            before.append(replica(optimizer, run.dataflow(), ids).step)
+            after.append(replica(_with_stacks(optimizer, edit.stacked), run.dataflow(), ids).step)
             basis += f", with {optimizer.stock} over {len(ids)} tensors and over {len(edit.stacked)}"
     return Trial(before=_in_turn(before), after=_in_turn(after), device=recipe.device, basis=basis)
 

@@ -9,6 +9,7 @@ from torchtidy.dataflow.lane_cost import lane_cost
 from torchtidy.dataflow.lane_hazards import find_hazard, place_of
 from torchtidy.dataflow.lane_numerics import find_doubt, is_exact, random_op
 from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.layout import same_strides
 from torchtidy.dataflow.stores import Stores
 from torchtidy.passes.base import Declined, NotFaster
 from torchtidy.passes.batching.emitter import Emitter
@@ -16,7 +17,6 @@ from torchtidy.passes.batching.indexing import Spread
 from torchtidy.passes.batching.runtime import stack_watched, unbind_watched
 from torchtidy.passes.batching.shapes import Batch, aligned, cast, constant, expand, on_device, reshape
 from torchtidy.passes.editor import Editor
-from torchtidy.passes.substitution import same_strides
 
 
 def batch_lanes(lanes: Lanes, edit: Editor) -> None:
@@ -37,7 +37,8 @@ def batch_lanes(lanes: Lanes, edit: Editor) -> None:
     vmapped = ", ".join(dict.fromkeys(rewrite.emitter.vmapped))
     edit.note(f"{lanes.count} iterations run as one" + (f", with vmap for {vmapped}" if vmapped else ""))
     can_measure = draw is None and lanes.body[0].output.device != "meta"
-    if can_measure and (vmapped or not cost.is_sure_gain):
+    needs_copies = not edit.returned.isdisjoint(lanes.loose)
+    if can_measure and (vmapped or needs_copies or not cost.is_sure_gain):
         edit.require_faster()
 
 
