@@ -3,13 +3,13 @@
     python -m benchmarks.real_models [--update] [MODEL]...
 
 The findings are compared with `real_models.json`, which `--update` rewrites. Minor findings are tried too,
-down to 1% of a step. Where the advice is to edit a library, its pass stands in for the edit.
+where they were measured. Where the advice is to edit a library, its pass stands in for the edit.
 """
 
+import argparse
 import copy
 import json
 import re
-import sys
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -24,17 +24,27 @@ from benchmarks.hf_models import MODELS, Setup
 from torchtidy.passes.registry import passes
 
 SNAPSHOTS = Path(__file__).with_suffix(".json")
-_SMALLEST_SHARE = 0.01
-_COMPARED_STEPS = 4
+# Each release of transformers has other small masks that it builds again.
+_TRIFLES = ("rebuilt-constant", "repeated-computation")
+_COMPARED_STEPS, _ROUNDS = 3, 21
 
 
-def profiled(setup: Setup, **options: Any) -> torchtidy.Report:
+def profiled(setup: Setup) -> Any:
     step = setup.build()
     with torchtidy.profile() as prof:
         for _ in range(12):
             step()
             prof.step()
-    return prof.report(**options)
+    return prof
+
+
+def snapshot_of(prof: Any) -> list[torchtidy.Finding]:
+    """All that is found and could save time, however little, so that a busy machine finds the same."""
+    report = prof.report(benchmark=False)
+    failures = [warning for warning in report.warnings if "failed" in warning]
+    if failures:
+        raise RuntimeError(failures[0])
+    return [each for each in report.findings + report.minor if each.saving_s and each.pattern not in _TRIFLES]
 
 
 def identity(finding: torchtidy.Finding) -> str:
@@ -70,21 +80,29 @@ def largest_loss_difference(first: Any, second: Any) -> float:
     return max(differences)
 
 
-def main(arguments: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(MODELS))
+    parser.add_argument("--update", action="store_true", help="rewrite the snapshots")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(MODELS):
+        parser.error(f"no such model: {', '.join(sorted(unknown))}")
     transformers.logging.set_verbosity_error()
     snapshots = json.loads(SNAPSHOTS.read_text())
     advice, whole, changed = [], [], []
-    for name in [name for name in arguments if name != "--update"] or MODELS:
+    for name in options.names or MODELS:
         setup = together = Setup(name)
-        report = profiled(setup)
-        smallest_s = _SMALLEST_SHARE * report.step_time_s
-        findings = [found for found in report.findings + report.minor if found.saving_s >= smallest_s]
+        prof = profiled(setup)
+        report = prof.report()
+        findings = report.findings + [each for each in report.minor if each.estimate == "measured"]
         for finding in findings:
             together = follow(finding, together)
         eager, optimized = setup.build(), Setup(name, changes=[torchtidy.optimize]).build()
         difference = largest_loss_difference(eager, optimized)
         edits = [follow(finding, setup).build() for finding in findings]
-        before, rewritten, fixed, *singly = interleaved([eager, optimized, together.build(), *edits])
+        before, rewritten, fixed, *singly = interleaved(
+            [eager, optimized, together.build(), *edits], _ROUNDS, 1
+        )
         step_s = median(before)
         for finding, after in zip(findings, singly, strict=True):
             times = [f"{seconds * 1e3:.1f}" for seconds in (finding.saving_s, paired_saving(before, after))]
@@ -93,7 +111,7 @@ def main(arguments: list[str]) -> None:
             f"{step_s / (step_s - paired_saving(before, after)):.2f}x" for after in (fixed, rewritten)
         ]
         whole.append([name, f"{step_s * 1e3:.0f}", *speedups, f"{difference:.0e}"])
-        if (found := sorted(set(map(identity, findings)))) != snapshots.get(name):
+        if (found := sorted(set(map(identity, snapshot_of(prof))))) != snapshots.get(name):
             changed.append(f"{name} has {found}, and its snapshot {snapshots.get(name)}")
             snapshots[name] = found
 
@@ -102,10 +120,10 @@ def main(arguments: list[str]) -> None:
     print(f"Advice that helps: {sum(float(row[-1]) > 0 for row in advice)} of {len(advice)} (target: all)")
     print(f"Slowest under optimize: {min(row[3] for row in whole)} (target: at least 0.93x)")
     print("\n".join(changed) or "The findings are those of the snapshots.")
-    if "--update" in arguments:
+    if options.update:
         SNAPSHOTS.write_text(json.dumps(snapshots, indent=2) + "\n")
 
 
 if __name__ == "__main__":
     steady_process()
-    main(sys.argv[1:])
+    main()

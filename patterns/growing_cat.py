@@ -18,8 +18,8 @@ class GrowingCat(Pattern):
 
     ## Why it is slow
 
-    Each join copies everything gathered so far, so n pieces cost n²/2 copies of a piece, and the backward pass
-    takes it all apart again.
+    Each join copies everything gathered so far, so n pieces cost n²/2 copies of a piece, and the backward
+    pass takes it all apart again.
 
     ## Example
 
@@ -58,7 +58,8 @@ class GrowingCat(Pattern):
             if op not in matched and not op.output.users and _grows_with_steps(run, op):
                 yield Match(
                     message=f"`{op.name}` copies a longer history in each step, so its cost keeps rising.",
-                    fix=f"pieces.append(piece)  # in each step\nhistory = {_call(op, 'pieces')}  # once, at the end",
+                    fix=f"pieces.append(piece)  # in each step\n"
+                    f"history = {_call(op, 'pieces')}  # once, at the end",
                     ops=[op],
                     evidence="likely",
                     unreachable="the tensor grows from one step to the next",
@@ -72,7 +73,8 @@ def _within_step(growth: Growth) -> Match:
     match = Match(
         message=f"A {describe(growth.result)} tensor is built by {len(growth.joins)} calls of `{last.name}`, "
         f"which copy it {times:.1f} times over.",
-        fix=f"pieces = []\nfor piece in produce():\n    pieces.append(piece)\nresult = {_call(last, 'pieces')}",
+        fix=f"pieces = []\nfor piece in produce():\n    pieces.append(piece)\n"
+        f"result = {_call(last, 'pieces')}",
         ops=growth.ops,
         site=growth.joins[len(growth.joins) // 2].site,
         count=len(growth.joins),

@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
@@ -41,9 +41,10 @@ class HandWrittenKernel(Pattern):
     hidden = F.gelu(x, approximate="tanh")
     ```
 
-    Fused attention takes (batch, heads, length, features), has no second derivative, and gives zeros for a row
-    that a boolean mask hides entirely. `nn.MultiheadAttention` uses it with `need_weights=False`. On a CPU, attention with dropout or a trained bias has no fused kernel and
-    is not reported, and `rms_norm` runs the usual small ops.
+    Fused attention takes (batch, heads, length, features), has no second derivative, and gives zeros for a
+    row that a boolean mask hides entirely. `nn.MultiheadAttention` uses it with `need_weights=False`. On a
+    CPU, attention with dropout or a trained bias has no fused kernel and is not reported, and `rms_norm` runs
+    the usual small ops.
     """
 
     slug = "hand-written-kernel"
@@ -53,7 +54,7 @@ class HandWrittenKernel(Pattern):
     explains = ("rebuilt-constant",)
 
     def check(self, run: Run) -> Iterator[Match]:
-        for kernel in find_kernels(run.dataflow()):
+        for kernel in run.dataflow().shared(find_kernels):
             if isinstance(kernel, Attention) and kernel.unfused_because:
                 continue
             name, fix = _advice(kernel)
@@ -146,14 +147,14 @@ def _attention_fix(attention: Attention) -> str:
     elif abs(attention.scale**2 * attention.key.shape[-1] - 1) > 1e-9:
         options.append(f"scale={attention.scale:.8g}")
     parts = (attention.query, attention.key, attention.value)
-    if any(len(part.order) != 4 or list(part.order) != sorted(part.order) for part in parts):
+    if any(len(part.order) != 4 for part in parts) or any(op.name == "einsum" for op in attention.ops):
         notes.append("q, k and v must be (batch, heads, length, features). For one head, use q.unsqueeze(1).")
     call = f"out = F.scaled_dot_product_attention({', '.join(['q', 'k', 'v', *options])})"
     return "\n".join([call, *(f"# {note}" for note in notes)])
 
 
-def _mask_name(actions: list[str]) -> str:
-    return {("hide",): "~hidden", ("keep",): "allowed"}.get(tuple(actions), "bias")
+def _mask_name(actions: Sequence[str]) -> str:
+    return {"hide": "~hidden", "keep": "allowed"}.get(" ".join(actions), "bias")
 
 
 def _norm_fix(norm: Norm) -> str:

@@ -20,8 +20,8 @@ class NeedlessMaterialization(Pattern):
 
     ## Why it is slow
 
-    `repeat` and `tile` write out every copy, where broadcasting reads one. A matmul by a diagonal or a one-hot
-    spends nearly all of its arithmetic on zeros: n³ operations for n² of work.
+    `repeat` and `tile` write out every copy, where broadcasting reads one. A matmul by a diagonal or a
+    one-hot spends nearly all of its arithmetic on zeros: n³ operations for n² of work.
 
     ## Example
 
@@ -102,7 +102,8 @@ def _of_diagonal(found: Diagonal) -> Match:
 def _of_one_hot(found: OneHot) -> Match:
     fixes = dict.fromkeys(_SELECTIONS[use.form].format(classes=found.classes) for use in found.uses)
     return Match(
-        message=f"A {describe(found.matrix)} one-hot tensor is built only to be multiplied, where indexing serves.",
+        message=f"A {describe(found.matrix)} one-hot tensor is built only to be multiplied, "
+        "where indexing serves.",
         fix="\n".join(fixes),
         ops=found.ops,
         site=found.building[-1].site,

@@ -13,8 +13,8 @@ class RebuiltConstant(Pattern):
 
     ## Why it is slow
 
-    The result is the same each time, so all of the work is lost. A position table for the longest sequence can
-    cost more than the layer that it feeds.
+    The result is the same each time, so all of the work is lost. A position table for the longest sequence
+    can cost more than the layer that it feeds.
 
     ## Example
 
@@ -36,8 +36,8 @@ class RebuiltConstant(Pattern):
     ```
 
     Shapes and arguments are compared between the profiled steps. A Python number in arithmetic, or a buffer's
-    contents, cannot be. A number that the source shows to change, such as a counter, rules the finding out, and
-    with any other, or a buffer, it is only `likely`.
+    contents, cannot be. A number that the source shows to change, such as a counter, rules the finding out,
+    and with any other, or a buffer, it is only `likely`.
     """
 
     slug = "rebuilt-constant"

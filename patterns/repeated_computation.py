@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.graph import Op
+from torchtidy.dataflow.kernels import find_kernels
 from torchtidy.dataflow.regions import describe, is_view
 from torchtidy.dataflow.repeats import Repeats, find_repeats
 from torchtidy.source import Site
@@ -44,7 +45,12 @@ class RepeatedComputation(Pattern):
     fix_pass = "reuse-results"
 
     def check(self, run: Run) -> Iterator[Match]:
-        for repeats in find_repeats(run.dataflow()):
+        graph = run.dataflow()
+        kernel_of = {op: kernel for kernel in graph.shared(find_kernels) for op in kernel.ops}
+        for repeats in find_repeats(graph):
+            kernels = {kernel_of.get(op) for op in repeats.ops}
+            if len(kernels) == 1 and None not in kernels:
+                continue  # as `x - mean` is in a hand-written norm, whose own fix takes it away
             work = [op for op in repeats.originals if not is_view(op)]
             heaviest = max(work, key=lambda op: _duration(run, op))
             first = repeats.originals[heaviest]
@@ -90,13 +96,9 @@ def _call_site(repeats: Repeats, heaviest: Op) -> Site:
 
 
 def _fix(repeat: Op, first: Op, site: Site) -> str:
-    module = repeat.site.module
-    call = (
-        f"{module.rpartition('.')[2]}(x)"
-        if module and repeat.site.frames[0] != repeat.site.statement
-        else None
-    )
-    call = f"self.{call}" if call and call[0].isalpha() and site is repeat.site else "compute(x)"
+    name = repeat.site.module.rpartition(".")[2]
+    is_module_call = site is repeat.site and name.isidentifier() and site.frames[0] != site.statement
+    call = f"self.{name}(x)" if is_module_call else "compute(x)"
     if first.site.frames == repeat.site.frames:
-        return f"# It is the same in each iteration, so move it above the loop:\nresult = {call}"
+        return f"# Compute it once, above the loop if there is one, and use that each time:\nresult = {call}"
     return f"# Keep the result of the first call, and use it here:\nresult = {call}"

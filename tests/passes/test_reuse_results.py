@@ -51,6 +51,11 @@ def test_gradients_are_close_but_not_exact():
     reused(spellings.in_a_loop, *inputs(), exact=True, applied=(), declined="exact=True")
 
 
+def test_gradients_in_half_precision_are_declined():
+    with torch.autocast("cpu", torch.bfloat16):
+        reused(spellings.REPEATS[1], *inputs(), applied=(), declined="half precision")
+
+
 def test_two_returned_repeats_do_not_share_memory():
     reused(lambda x, w: (x @ w, x @ w), *inputs(requires_grad=False))
 

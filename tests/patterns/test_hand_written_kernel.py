@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support import spellings
-from tests.support.live import findings, matches
+from tests.support.live import findings, matches, profiled
 from tests.support.spellings import found_in_each
+from torchtidy.estimate.tensors import make_tensor
 
 SLUG = "hand-written-kernel"
 
@@ -104,3 +105,13 @@ def test_replay_measures_each_kind_and_drops_rms_norm_on_a_cpu():
     kinds = [finding.message.split()[0] for finding in found]
     assert kinds.count("GELU") == 2
     assert "RMS" not in kinds
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x, m: x.masked_fill(m == 0, -1e9), lambda x, m: torch.where(m, x, -1e9)]
+)
+def test_a_square_mask_is_replayed_as_the_causal_one(fn):
+    x, mask = torch.randn(2, 6, 6), torch.rand(6, 6) < 0.5
+    graph = profiled(lambda: fn(x, mask)).run().graph
+    (recorded,) = [value for value in graph.inputs if value.dtype == "bool"]
+    assert torch.equal(make_tensor(recorded), torch.ones(6, 6).tril().bool())

@@ -88,6 +88,7 @@ def test_repeats():
     fine = [
         *spellings.NOT_REPEATS,
         around_backward,
+        lambda x, w: (x - (u := x.mean(1, True))) / ((x - u).pow(2).mean(1, True) + 1e-5).sqrt(),
         lambda x, w: checkpoint(torch.mm, x, w, use_reentrant=False),
     ]
     assert_found_only_in("repeated-computation", spellings.REPEATS, fine, lambda: matrices(4, 8))

@@ -38,7 +38,7 @@ class Arranged:
 
 @dataclass(frozen=True)
 class Step:
-    """Something done to the scores. "hide" fills them where the mask is true, and "keep" where it is false."""
+    """What is done to the scores. "hide" fills them where the mask is true, and "keep" where it is false."""
 
     action: Literal["scale", "add", "hide", "keep"]
     number: float = 1.0
@@ -216,7 +216,7 @@ def _comes_from_product(scores: Value) -> bool:
 
 
 def peel(walk: Walk, arranged: Arranged) -> Arranged:
-    """Take in the transposes and the scaling that were applied to the query or the key for this product alone."""
+    """Take in the transposes and the scaling of the query or the key that are for this product alone."""
     for _ in range(_MAX_STEPS):
         op = arranged.value.producer
         if op is None or sole_reader(arranged.value) not in walk.ops or op.writes:

@@ -9,11 +9,19 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from torchtidy.source import Frame, Site, is_framework, source_lines
+from torchtidy.source import Site, is_framework, source_lines
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Loop = ast.For | ast.comprehension
 
+_OPERATORS = {
+    "add": (ast.Add,),
+    "sub": (ast.Sub,),
+    "rsub": (ast.Sub,),
+    "mul": (ast.Mult, ast.Div),  # `2 / x` is a reciprocal and a product
+    "div": (ast.Div,),
+    "floor_divide": (ast.FloorDiv,),
+}
 _PURE_MODULES = frozenset({"math", "np", "numpy", "torch", "F"})
 _PURE_FUNCTIONS = frozenset({"abs", "float", "int", "max", "min", "pow", "range", "round", "sqrt", "log"})
 # A change in any of these shows in the shapes, which are compared between steps.
@@ -28,15 +36,13 @@ _TENSOR_METHODS = frozenset(
 )
 
 
-def numbers_may_change(site: Site) -> bool:
-    """Whether the arithmetic at this site reads anything that the source shows to change."""
-    reader = _Reader([frame for frame in site.frames if not is_framework(frame.file)])
+def number_may_change(kind: str, site: Site) -> bool:
+    """Whether arithmetic of this kind, at this site, reads anything that the source shows to change."""
+    reader = _Reader(site)
     for node in reader.nodes_at(0):
-        if isinstance(node, ast.BinOp):
-            sides = [node.left, node.right]
-        elif isinstance(node, ast.AugAssign):
-            sides = [node.value]
-        elif isinstance(node, ast.Call) and _called(node).rstrip("_") in ("add", "sub", "mul", "div"):
+        if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, _OPERATORS.get(kind, ())):
+            sides = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.value]
+        elif isinstance(node, ast.Call) and _called(node).rstrip("_") == kind:
             sides = node.args[-1:]
         else:
             continue
@@ -48,11 +54,16 @@ def numbers_may_change(site: Site) -> bool:
 
 def assigns_fixed_number(site: Site) -> bool:
     """Whether the site is like `mask[i] = True` or `table[i] = math.sin(i)`, and not `batch[i] = token`."""
-    reader = _Reader([frame for frame in site.frames if not is_framework(frame.file)])
+    reader = _Reader(site)
     values = [node.value for node in reader.nodes_at(0) if isinstance(node, ast.Assign)]
     parts = [part.operand if isinstance(part, ast.UnaryOp) else part for part in values]
     is_computed = all(isinstance(part, (ast.Constant, ast.Call, ast.BinOp)) for part in parts)
     return bool(values) and is_computed and not reader.changes(values, 0)
+
+
+def is_replaced(buffer: str, site: Site) -> bool:
+    """Whether code on the way to the site puts another tensor in the place of this buffer."""
+    return _Reader(site).is_reassigned("." + buffer.rpartition(".")[2])
 
 
 class _Source:
@@ -92,14 +103,14 @@ _parsed = lru_cache(maxsize=16)(_Source)
 class _Reader:
     """Follows names back to their assignments, and parameters to the calls further up the stack."""
 
-    def __init__(self, frames: Sequence[Frame]) -> None:
-        self._frames = frames
+    def __init__(self, site: Site) -> None:
+        self._frames = [frame for frame in site.frames if not is_framework(frame.file)]
         self._seen: set[tuple[ast.AST, int]] = set()
 
     def nodes_at(self, depth: int) -> list[ast.AST]:
-        return (
-            self._source(depth).on_line.get(self._frames[depth].line, []) if depth < len(self._frames) else []
-        )
+        if depth >= len(self._frames):
+            return []
+        return self._source(depth).on_line.get(self._frames[depth].line, [])
 
     def changes(self, nodes: Sequence[ast.AST], depth: int) -> bool:
         fresh = [node for node in nodes if (node, depth) not in self._seen]
@@ -119,24 +130,20 @@ class _Reader:
                 return True
             return self.changes([*([owner] if owner and is_method else []), *node.args], depth)
         if isinstance(node, ast.Attribute):
-            return node.attr not in _TRAITS and self._is_reassigned(node)
-        if isinstance(node, ast.Subscript) and self._is_reassigned(node):
+            return node.attr not in _TRAITS and self.is_reassigned(_key(node))
+        if isinstance(node, ast.Subscript) and self.is_reassigned(_key(node)):
             return True
         if isinstance(node, ast.Name):
             return self._name_changes(node, depth)
         return self.changes(list(ast.iter_child_nodes(node)), depth)
 
-    def _is_reassigned(self, node: ast.Attribute | ast.Subscript) -> bool:
+    def is_reassigned(self, key: str) -> bool:
         for source in map(_source_of, {frame.file for frame in self._frames}):
-            for store in source.stores.get(_key(node), ()):
-                function = source.functions(store)[0]
+            for store in source.stores.get(key, ()):
+                in_method = getattr(source.functions(store)[0], "name", "__init__") != "__init__"
                 if isinstance(source.parents[store], ast.AugAssign) or _is_in_step_loop(source, store):
                     return True
-                if (
-                    function is not None
-                    and getattr(function, "name", "") != "__init__"
-                    and isinstance(node, ast.Attribute)
-                ):
+                if in_method and key.startswith("."):
                     return True
         return False
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from torchtidy.dataflow.changing_numbers import assigns_fixed_number, numbers_may_change
+from torchtidy.dataflow.changing_numbers import assigns_fixed_number, is_replaced, number_may_change
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.dataflow.purity import is_deterministic
-from torchtidy.dataflow.regions import TEMPLATES, data_inputs, in_order, is_number, is_view, readers
-from torchtidy.source import Site, source_lines
+from torchtidy.dataflow.regions import TEMPLATES, data_inputs, in_order, is_number, is_view, kind, readers
+from torchtidy.source import source_lines
 
 _LITERALS = ("tensor", "lift_fresh", "empty", "detach_")  # what `torch.tensor` runs
 _TYPED_OUT = re.compile(r"tensor\([][()\d\s,.eE_+*/-]+(?:\)|dtype=|device=)")
@@ -30,7 +30,7 @@ class Constant:
 
     @property
     def is_certain(self) -> bool:
-        """False where a buffer or a Python number goes in, which one recorded step cannot show to be fixed."""
+        """False where a buffer or a Python number goes in, which one step cannot show to be fixed."""
         return not (any(map(_takes_number, self.ops)) or self.buffers)
 
     @property
@@ -78,10 +78,8 @@ def constant_ops(graph: Graph) -> set[Op]:
 
     spoil([op for op in graph.ops if not _could_be_constant(op)])
     spoil([user for value in graph.inputs if not _is_fixed(graph, value) for user in readers(value)])
-    by_site: dict[Site, list[Op]] = defaultdict(list)
-    for op in filter(_takes_number, constant):
-        by_site[op.site].append(op)
-    spoil([op for site, ops in by_site.items() if numbers_may_change(site) for op in ops])
+    may_change = cache(number_may_change)
+    spoil([op for op in constant if _takes_number(op) and may_change(kind(op), op.site)])
     # What is read before its last write, as a counter is, has no one value to keep.
     while True:
         last_writes = {value.storage: op for op in in_order(constant) for value in op.writes}
@@ -107,7 +105,7 @@ def _could_be_constant(op: Op) -> bool:
 
 
 def _is_typed_out(op: Op) -> bool:
-    """Whether the op's line makes tensors from literal numbers alone. A recording holds no tensor's elements."""
+    """Whether the op's line makes tensors from literal numbers alone. A recording holds no elements."""
     frame = op.site.statement
     lines = source_lines(frame.file) if frame else []
     text = lines[frame.line - 1] if frame and frame.line <= len(lines) else ""
@@ -124,7 +122,7 @@ def _has_dynamic_size(argument: Any) -> bool:
 
 def _is_fixed(graph: Graph, value: Value) -> bool:
     if value.is_buffer:
-        return not graph.writers(value)
+        return not graph.writers(value) and not is_replaced(value.name, value.users[0].site)
     if any(user.name != "lift_fresh" for user in value.users):
         return False
     return all(

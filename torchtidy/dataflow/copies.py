@@ -85,7 +85,7 @@ def _read(graph: Graph, op: Op) -> Copy | None:
 
 
 def _runs(op: Op, source: Value) -> list[tuple[Size, bool]]:
-    """The result's elements as nested loops, outermost first: each one's length, and whether it only repeats."""
+    """The result as nested loops, outermost first: each one's length, and whether it only repeats."""
     if op.name in ("contiguous", "clone"):
         if source.producer is None or source.producer.name not in ("expand", "broadcast_to"):
             return []

@@ -18,6 +18,7 @@ class Glance:
     """A select or slice of a joined tensor, such as `history[-1]`, that lies within one of its pieces."""
 
     op: Op
+    join: Op
     piece: Value
     start: Size  # within the piece
 
@@ -27,8 +28,8 @@ class Growth:
     """Joins that each hold all of the one before.
 
     They are "chained" where each takes the last one's result, of which other ops see single pieces at most;
-    "rejoined" where each joins a longer list from scratch, and only the last is read; and "read" where other ops
-    read the tensor as it grows, in either way.
+    "rejoined" where each joins a longer list from scratch, and only the last is read; and "read" where other
+    ops read the tensor as it grows, in either way.
     """
 
     form: Literal["chained", "read", "rejoined"]
@@ -41,7 +42,7 @@ class Growth:
     @property
     def ops(self) -> list[Op]:
         views = (user for join in self.joins[:-1] if self.form == "chained" for user in join.output.users)
-        return in_order([*self.joins, *views])
+        return in_order([*self.joins, *views, *(glance.op for glance in self.glances)])
 
     @property
     def glances(self) -> list[Glance]:
@@ -152,30 +153,27 @@ def _is_private(user: Op, grown: Value, join: Op) -> bool:
 
 def _glance(op: Op, joined: Value) -> Glance | None:
     assert joined.producer is not None
-    dim = _dim(joined.producer)
-    length = joined.shape[dim]
-    if (
-        op.name not in ("select", "slice")
-        or op.args["dim"] % joined.ndim != dim
-        or op.args.get("step", 1) != 1
-    ):
-        return None
-    first = op.args["index"] if op.name == "select" else op.args["start"] or 0
-    count = 1 if op.name == "select" else op.output.shape[dim]
-    if not all(isinstance(number, int) for number in (first, count, length)) or first < -length:
-        return None
-    start = first + length if first < 0 else first
-    for piece in operand(joined.producer):
-        if piece.ndim != joined.ndim and piece.numel:
+    # In `x[:, -1]`, some versions of torch take the colon as a slice of its own.
+    while op.name == "slice" and op.output.shape == joined.shape and len(op.output.users) == 1:
+        if op.output.escapes:
             return None
-        size = piece.shape[dim] if piece.ndim == joined.ndim else 0
-        if start < size:
-            is_new = (
-                piece.producer is None or piece.producer.name not in _JOINS
-            )  # else it may be an earlier stage
-            fits = start + count <= size and piece.dtype == joined.dtype
-            return Glance(op, piece, start) if is_new and fits else None
-        start -= size
+        op = op.output.users[0]
+    dim = _dim(joined.producer)
+    if op.name not in ("select", "slice") or op.args["dim"] % joined.ndim != dim:
+        return None
+    start = op.args["index"] if op.name == "select" else op.args["start"] or 0
+    count = 1 if op.name == "select" else op.output.shape[dim]
+    pieces = [piece for piece in operand(joined.producer) if piece.numel != 0]
+    if not (isinstance(start, int) and isinstance(count, int)) or op.args.get("step", 1) != 1:
+        return None
+    for piece in pieces[:: -1 if start < 0 else 1]:
+        if piece.ndim != joined.ndim or not isinstance(size := piece.shape[dim], int):
+            return None
+        if -size <= start < size:
+            is_new = piece.producer is None or piece.producer.name not in _JOINS  # not an earlier stage
+            fits = start % size + count <= size and piece.dtype == joined.dtype
+            return Glance(op, joined.producer, piece, start % size) if is_new and fits else None
+        start += size if start < 0 else -size
     return None
 
 

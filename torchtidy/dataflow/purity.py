@@ -24,7 +24,7 @@ _FOR_IDENTITY = frozenset(
 
 
 def is_deterministic(op: Op) -> bool:
-    """Whether the op's outputs follow from its arguments, and it does nothing else but the writes it declares."""
+    """Whether the op's outputs follow from its arguments, and it has no effect but its writes."""
     if op.opaque or op.random or "::" in op.name or op.name in _UNINITIALISED | _FOR_IDENTITY:
         return False
     return bool(op.outputs) and all(

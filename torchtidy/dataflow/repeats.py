@@ -66,7 +66,7 @@ def _number(graph: Graph) -> dict[Op, Op]:
             return tuple(map(key, argument))
         if isinstance(argument, (float, complex)):
             return repr(argument)  # tells 0.0 from -0.0
-        return type(argument), argument if isinstance(argument, Hashable) else id(argument)
+        return type(argument).__name__, argument if isinstance(argument, Hashable) else id(argument)
 
     for op in graph.ops:
         if op.phase == "backward":

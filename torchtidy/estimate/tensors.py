@@ -23,11 +23,12 @@ class TensorSpec(Struct, frozen=True, array_like=True):
     requires_grad: bool
     low: float
     high: float
+    passes_on: bool | None = None  # for a mask: its value where it lets an element through
 
     @classmethod
     def of(cls, value: Value) -> "TensorSpec":
-        low, high = _range_of(value)
-        return cls(value.shape, value.stride, value.dtype, value.device, value.requires_grad, low, high)
+        layout = (value.shape, value.stride, value.dtype, value.device)
+        return cls(*layout, value.requires_grad, *_range_of(value), _passes_on(value))
 
     def make(self, *, dtype: str | None = None, device: str | None = None) -> torch.Tensor:
         kind = getattr(torch, dtype or self.dtype)
@@ -37,8 +38,18 @@ class TensorSpec(Struct, frozen=True, array_like=True):
             flat = torch.empty(count, dtype=torch.float32, device=where).uniform_(self.low, self.high)
         else:
             flat = torch.randint(int(self.low), int(self.high), (count,), device=where)
+        if self.passes_on is not None and count and self.shape:
+            self._draw_mask(flat)
         # Detached, so that it is a tensor of its own and not a view of `flat`.
         return flat.to(kind).as_strided(self.shape, self.stride).detach()
+
+    def _draw_mask(self, flat: torch.Tensor) -> None:
+        """Causal if it is square, and else padding. A random mask would take a CPU far longer."""
+        shape = [size if step else 1 for size, step in zip(self.shape, self.stride, strict=True)]
+        columns = torch.arange(shape[-1], device=flat.device)
+        is_square = len(shape) > 1 and shape[-2] == shape[-1]
+        passing = columns <= (columns[:, None] if is_square else shape[-1] * 3 // 4)
+        flat.as_strided(shape, self.stride).copy_(passing == self.passes_on)
 
 
 def make_tensor(value: Value, *, dtype: str | None = None, device: str | None = None) -> torch.Tensor:
@@ -57,6 +68,20 @@ def _range_of(value: Value) -> tuple[float, float]:
     fan_in = math.prod(value.shape[1:]) if value.is_parameter else 1
     reach = 1.5 / math.sqrt(max(fan_in, 1))
     return -reach, reach
+
+
+def _passes_on(value: Value) -> bool | None:
+    op = value.users[0] if value.users and not value.requires_grad else None
+    if op is None or not op.outputs:
+        return None
+    if op.name in ("masked_fill", "masked_fill_"):
+        return False if op.args["mask"] is value else None
+    if op.name == "where" and op.args["condition"] is value:
+        return bool(getattr(op.args.get("self"), "ndim", 0))
+    if op.name in ("logical_not", "bitwise_not") or (op.name == "eq" and op.args["other"] == 0):
+        negated = _passes_on(op.output)
+        return None if negated is None else not negated
+    return _passes_on(op.output) if op.name in ("slice", "view", "unsqueeze", "expand") else None
 
 
 def _index_limit(value: Value) -> int:

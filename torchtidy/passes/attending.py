@@ -1,4 +1,4 @@
-"""What rewritten attention calls at run time, where the native op alone would not behave as the original did."""
+"""What rewritten attention calls at run time, where the native op alone would differ from the original."""
 
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from torchtidy.dataflow.attention import HIDING_FILL
 
-# Below this, a row's largest bias takes so many digits that the fused backward no longer recovers its weights.
+# Below this, a row's largest bias takes so many digits that the fused backward cannot recover its weights.
 _DROWNING_BIAS = -64.0
 
 
@@ -118,7 +118,7 @@ def finished(
     dropout: float,
     is_causal: bool,
 ) -> Tensor:
-    """The native op's result made like the original's: dense, free to change, and with a second derivative."""
+    """The native op's result made like the original's: dense, free to change, twice differentiable."""
     if not result.requires_grad:
         return result.contiguous()
     if dropout:

@@ -9,15 +9,15 @@ from torchtidy.dataflow.copies import PRODUCTS, Copies, Copy, find_copies
 from torchtidy.dataflow.diagonals import Diagonal, find_diagonals
 from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.dataflow.one_hots import OneHot, Selection, find_one_hots
-from torchtidy.dataflow.regions import HALF_PRECISION, MATMULS, operand
+from torchtidy.dataflow.regions import MATMULS, operand
 from torchtidy.passes.base import Case, Declined, Pass
-from torchtidy.passes.emitting import cast, expand, private, reshape
+from torchtidy.passes.emitting import cast, expand, private, require_close_sums, reshape
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
 
 _FEW_READERS = 2  # with more, one dense copy can be quicker to read than a broadcast each time
-# With fewer classes than this, a product can be quicker than a look-up and its backward, once there are many rows.
+# With few classes and many rows, a product can be quicker than a look-up and its backward.
 _FEW_CLASSES, _MANY_ROWS = 10, 256
 
 
@@ -26,8 +26,8 @@ class AvoidMaterialization(Pass[Copies | Diagonal | OneHot]):
 
     ## Rewrites
 
-    - `repeat`, `tile`, `repeat_interleave` and `expand(...).contiguous()` become `expand`, where each dim holds
-      either copies or distinct elements and every reader broadcasts.
+    - `repeat`, `tile`, `repeat_interleave` and `expand(...).contiguous()` become `expand`, where each dim
+      holds either copies or distinct elements and every reader broadcasts.
     - A matmul by `diag(v)`, `diag_embed(v)` or `eye(n) * v` scales rows or columns. One by `eye(n)` goes.
     - `one_hot(i) @ table` looks rows up, `one_hot(i).T @ x` is an `index_add`, and `(one_hot(i) * x).sum(-1)`
       is a `gather`. The one-hot may also come from `scatter_`, `eye(n)[i]`, `zeros[arange(n), i] = 1`
@@ -51,10 +51,10 @@ class AvoidMaterialization(Pass[Copies | Diagonal | OneHot]):
     def apply(self, match: Copies | Diagonal | OneHot, edit: Editor) -> None:
         has_gradients = any(op.output.requires_grad for op in match.ops)
         sums = isinstance(match, OneHot) and any(use.form != "rows" for use in match.uses)
-        if has_gradients or sums or not isinstance(match, Copies):
+        if has_gradients or sums:
+            require_close_sums(edit, (op.output for op in match.ops))
+        elif not isinstance(match, Copies):
             edit.inexact()
-        if (has_gradients or sums) and any(op.output.dtype in HALF_PRECISION for op in match.ops):
-            raise Declined("sums in half precision would round differently")
         if isinstance(match, Copies):
             _broadcast(match, edit)
         elif isinstance(match, Diagonal):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from torchtidy.dataflow.graph import Op, Size, Value
+from torchtidy.dataflow.regions import HALF_PRECISION
+from torchtidy.passes.base import Declined
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
@@ -30,8 +32,8 @@ def permute(edit: Editor, value: Value, order: Sequence[int]) -> Value:
 def private(edit: Editor, value: Value, *, since: Op, from_caller: bool = False) -> Value:
     """The value, or a copy of it if it may be changed after `since`.
 
-    It is for a tensor that a new op reads later than the old ones did, or saves for backward. `from_caller` also
-    guards against a change that the caller makes once the graph has run.
+    It is for a tensor that a new op reads later than the old ones did, or saves for backward. `from_caller`
+    also guards against a change that the caller makes once the graph has run.
     """
     aliases = edit.graph.aliases(value)
     is_visible = any(
@@ -40,3 +42,10 @@ def private(edit: Editor, value: Value, *, since: Op, from_caller: bool = False)
     if edit.graph.writers(value, since) or (from_caller and is_visible):
         return edit.call("clone", value)
     return value
+
+
+def require_close_sums(edit: Editor, values: Iterable[Value]) -> None:
+    """For a rewrite that adds these tensors, or their gradients, in another order."""
+    edit.inexact()
+    if any(value.dtype in HALF_PRECISION for value in values):
+        raise Declined("sums in half precision would round differently")

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
 
 
-# On a CPU `rms_norm` runs much the same small ops. Up to this size it at least saves calling them from Python.
+# On a CPU `rms_norm` runs much the same small ops. Up to this size it saves calling them from Python.
 _FEW_ELEMENTS = 4096
 _SAVE_THEIR_INPUT = frozenset(
     {"pow", "square", "var", "std", "var_mean", "std_mean", "norm", "linalg_vector_norm", "erf"}
@@ -32,12 +32,14 @@ class FuseNative(Pass[Kernel]):
 
     ## Rewrites
 
-    Formulas are compared by algebra, so operand order, `pow` or products, `rsqrt` or a division, and `var` or a
-    mean of squares are all alike.
+    Formulas are compared by algebra, so operand order, `pow` or products, `rsqrt` or a division, and `var` or
+    a mean of squares are all alike.
 
-    - Attention by `matmul`, `bmm` or `einsum`, with any scaling and masks, becomes `scaled_dot_product_attention`.
-      A row whose keys are all hidden gives what it did: an even mix for a finite fill, and NaN for `-inf`.
-    - Layer norm, also with an unbiased variance or over the channels, becomes `layer_norm`, and RMS norm `rms_norm`.
+    - Attention by `matmul`, `bmm` or `einsum`, with any scaling and masks, becomes
+      `scaled_dot_product_attention`. A row whose keys are all hidden gives what it did: an even mix for a
+      finite fill, and NaN for `-inf`.
+    - Layer norm, also with an unbiased variance or over the channels, becomes `layer_norm`, and RMS norm
+      `rms_norm`.
     - GELU in its tanh and erf forms becomes `gelu`, and SiLU `silu`.
     - `log(softmax(x))` and `x - logsumexp(x)` become `log_softmax`.
 
@@ -49,7 +51,7 @@ class FuseNative(Pass[Kernel]):
       adds `eps` after the square root, or keeps a log finite with an epsilon.
     - Attention drops weights out. On a CPU the native op is then slower. Elsewhere it draws other random
       numbers, so it needs `allow_random=True`.
-    - On a CPU, attention's mask takes a gradient, or its values and keys differ in width: no fused kernel serves.
+    - On a CPU, attention's mask takes a gradient, or its values and keys differ in width: no kernel serves.
     - On other devices, attention in training adds a mask that may hide a whole row, where the fused backward
       differs. On a CPU each call checks its mask, and runs such a batch as written.
     - Attention, a layer norm over the channels, or on a CPU an RMS norm, measures no faster.

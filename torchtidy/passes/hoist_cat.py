@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.graph import Graph, Value
 from torchtidy.dataflow.growth import Glance, Growth, find_growth
-from torchtidy.dataflow.regions import operand
 from torchtidy.passes.base import Case, Declined, Pass
+from torchtidy.passes.emitting import require_close_sums
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
@@ -20,8 +20,8 @@ class HoistCat(Pass[Growth]):
 
     ## Rewrites
 
-    - A chain of `cat`, `vstack`, `hstack` or `stack([*earlier, new])` in which each result only goes into the next, at either end,
-      becomes one join of all the pieces. It copies each element once, so it cannot lose.
+    - A chain of `cat`, `vstack`, `hstack` or `stack([*earlier, new])` in which each result only goes into the
+      next, at either end, becomes one join of all the pieces. It copies each element once, so it cannot lose.
     - A look at the newest piece on the way, such as `history[:, -1]`, reads that piece itself.
     - Where a growing list is joined in each iteration and only the last result is read, the other joins go.
 
@@ -31,6 +31,7 @@ class HoistCat(Pass[Growth]):
 
     - Something reads the whole tensor while it grows, as attention reads a key cache.
     - A piece is changed in place after it was joined, as a reused buffer is.
+    - Gradients would be added in another order in half precision.
     """
 
     name = "hoist-cat"
@@ -55,7 +56,7 @@ class HoistCat(Pass[Growth]):
             edit.require_unchanged(piece, join)
             # Its gradients arrive in another order, which shows in a sum of three.
             if piece.requires_grad and (match.glances or _uses(piece) > 2):
-                edit.inexact()
+                require_close_sums(edit, [piece])
         (joined,) = edit.repeat(match.joins[-1], tensors=[piece for piece, _ in pieces])
         edit.replace(match.result, joined)
 
@@ -69,7 +70,7 @@ class HoistCat(Pass[Growth]):
 
 def _look_at_the_piece(glance: Glance, dim: int, edit: Editor) -> None:
     edit.before(glance.op)
-    edit.require_unchanged(glance.piece, operand(glance.op).producer)
+    edit.require_unchanged(glance.piece, glance.join)
     if glance.op.name == "select":
         part = edit.call("select", glance.piece, dim, glance.start)
     else:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # A CPU's fused backward gains where ops are so small that calling them is the cost, and where the scores far
 # outnumber the queries' features. In between it can lose.
 _FEW_SCORES = 4096
-_MANY_KEYS, _KEYS_PER_FEATURE = 256, 8
+_MANY_KEYS, _MANY_CAUSAL_KEYS, _KEYS_PER_FEATURE = 512, 256, 8
 
 
 def emit_attention(match: Attention, edit: Editor) -> Value:
@@ -67,7 +67,8 @@ def _decide(match: Attention, edit: Editor) -> None:
     if match.result.device == "cpu" and match.result.requires_grad:
         scores = edit.graph.hint(match.anchor.output.numel)
         queries, keys, features = map(edit.graph.hint, (match.query.shape[-2], *match.key.shape[-2:]))
-        if scores > _FEW_SCORES and min(queries, keys) < max(_MANY_KEYS, _KEYS_PER_FEATURE * features):
+        many = _MANY_CAUSAL_KEYS if match.is_causal or match.may_be_causal else _MANY_KEYS
+        if scores > _FEW_SCORES and min(queries, keys) < max(many, _KEYS_PER_FEATURE * features):
             edit.require_faster()
 
 

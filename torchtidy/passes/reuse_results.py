@@ -10,6 +10,7 @@ from torchtidy.dataflow.constants import Constant, find_constants
 from torchtidy.dataflow.graph import Graph
 from torchtidy.dataflow.repeats import OutputsReached, Repeats, find_repeats
 from torchtidy.passes.base import Case, Declined, Pass
+from torchtidy.passes.emitting import require_close_sums
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
@@ -27,12 +28,14 @@ class ReuseResults(Pass[Repeats | Constant]):
     - A tensor that depends on no input, such as a mask or a position table, is built when the graph is
       rewritten. It stays out of `state_dict`, and whatever could change or return it gets a copy.
 
-    Random ops, ops of a dynamic size, and tensors that depend on a parameter or buffer are never kept across calls.
+    Random ops, ops of a dynamic size, and tensors that depend on a parameter or buffer are never kept across
+    calls.
 
     ## Declines
 
     - The repeats lead to different outputs, on which the caller may call `backward` one at a time, or one of
       them is itself an output that takes a gradient.
+    - Gradients would be added in half precision, which rounds them differently.
     - The constant would hold more than 256 MiB for good.
     """
 
@@ -58,10 +61,11 @@ class ReuseResults(Pass[Repeats | Constant]):
 
 
 def _reuse(match: Repeats, edit: Editor) -> None:
+    if any(value.requires_grad for op in match.results for value in op.outputs):
+        require_close_sums(edit, (value for op in match.originals for value in op.outputs))
     for op in match.results:
         for again, first in zip(op.outputs, match.originals[op].outputs, strict=True):
             if again.requires_grad:
-                edit.inexact()
                 reached = edit.graph.shared(OutputsReached(frozenset(edit.returned)))
                 if reached.get(again, 0) & ~reached.get(first, 0):
                     raise Declined("the repeats lead to different outputs, and each may get its own backward")

@@ -33,5 +33,5 @@ def build(run: Run, match: Match) -> Trial:
             gradients[value.shape].add_(gradients[value.shape])
         return once()
 
-    basis = f"the {len(match.ops)} matched ops were replayed at the recorded shapes, against the {len(kept)} needed"
+    basis = f"{len(match.ops)} ops were replayed at the recorded shapes, against the {len(kept)} needed"
     return Trial(before=before, after=after, device=recipe.device, basis=basis)

@@ -42,7 +42,7 @@ def build(run: Run, match: Match) -> Trial:
     )
 
 
-def _native(kernel: Kernel, tensors: _Tensors) -> torch.Tensor:
+def _native(kernel: Kernel, tensors: _Tensors) -> Any:
     if isinstance(kernel, Attention):
         return _attention(kernel, tensors)
     if isinstance(kernel, LogSoftmax):

@@ -30,5 +30,5 @@ def build(run: Run, match: Match) -> Trial:
         before=Subgraph(growth.joins, run.dataflow()).callable(),
         after=after,
         device=result.device,
-        basis=f"{len(growth.joins)} joins were replayed at the recorded shapes, against writes into one buffer",
+        basis=f"{len(growth.joins)} joins were replayed at the recorded shapes, against writes to a buffer",
     )
