@@ -22,12 +22,14 @@ class Intervals:
     def union(cls, starts: ArrayLike = (), ends: ArrayLike = ()) -> Intervals:
         """Of intervals in any order, which may overlap."""
         start, end = np.asarray(starts, np.int64), np.asarray(ends, np.int64)
-        real = end > start
-        start, end = start[real], end[real]
+        if not (real := end > start).all():
+            start, end = start[real], end[real]
         if not len(start):
             return cls(start, end)
-        order = np.argsort(start, kind="stable")
-        start, reach = start[order], np.maximum.accumulate(end[order])
+        if (start[1:] < start[:-1]).any():
+            order = np.argsort(start, kind="stable")
+            start, end = start[order], end[order]
+        reach = np.maximum.accumulate(end)
         apart = start[1:] > reach[:-1]
         return cls(start[np.append(True, apart)], reach[np.append(apart, True)])
 
@@ -42,6 +44,8 @@ class Intervals:
         return self.union(np.append(self.start, other.start), np.append(self.end, other.end))
 
     def __and__(self, other: Intervals) -> Intervals:
+        if len(other) < len(self):
+            return other & self
         first = other.end.searchsorted(self.start, "right")
         counts = other.start.searchsorted(self.end) - first
         theirs = np.repeat(first - (np.cumsum(counts) - counts), counts)
