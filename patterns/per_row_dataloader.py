@@ -41,6 +41,7 @@ class PerRowDataLoader(Pattern):
 
     slug = "per-row-dataloader"
     title = "Rows in memory fetched one by one"
+    explains = ("split-cat", "for-loop-indexing", "per-chunk-ops")
 
     def check(self, run: Run) -> Iterator[Match]:
         for wait in run.shared(loader_waits):

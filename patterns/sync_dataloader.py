@@ -41,6 +41,7 @@ class SyncDataLoader(Pattern):
 
     slug = "sync-dataloader"
     title = "Step waits for data"
+    explains = ("split-cat", "for-loop-indexing", "per-chunk-ops")
 
     def check(self, run: Run) -> Iterator[Match]:
         for wait in run.shared(loader_waits):

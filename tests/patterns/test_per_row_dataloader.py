@@ -14,6 +14,7 @@ from tests.support.advice import (
     found_in,
 )
 from tests.support.gpu import LOADER, summary_of
+from tests.support.live import matches
 from tests.support.trace_builder import TraceBuilder
 from torchtidy.capture.probes_dataset import columns_of
 
@@ -139,6 +140,11 @@ def test_slices_are_advised_only_where_the_loaders_seed_is_not_missed(dropout, a
     batches = iter(DataLoader(TensorDataset(torch.ones(1000, 2)), 64))
     (cause,) = causes_of(lambda: F.dropout(next(batches)[0], dropout), SLUG)
     assert advice in cause.lead.fix
+
+
+def test_the_rows_and_their_stack_are_not_reported_again():
+    batches = iter(DataLoader(TensorDataset(torch.ones(1000, 2), torch.ones(1000)), 64))
+    assert [slug for slug, _ in matches(batches.__next__)] == [SLUG]
 
 
 def test_windows_are_told_apart_from_rows():

@@ -5,6 +5,7 @@ from torch import nn
 from tests.support.advice import (
     Programs,
     built,
+    causes_of,
     check_advice,
     check_silence,
     descend,
@@ -13,6 +14,7 @@ from tests.support.advice import (
     mlp,
 )
 from tests.support.gpu import of_pattern, real_summary
+from torchtidy.estimate import measure
 
 SLUG = "scalar-reads"
 programs = Programs()
@@ -157,12 +159,18 @@ def test_a_near_miss_gets_silence(program):
 
 
 def test_a_trace_shows_the_loop_but_not_a_loss_that_is_logged():
-    (finding,) = found_in_own_trace(built(two_reads_of_a_vector), SLUG)
+    (finding,) = found_in_own_trace(built(vector_read_twice), SLUG)
     assert (finding.count, finding.evidence) == (200, "likely")
     assert found_in_own_trace(built(loss_of_each_micro_batch), SLUG) == []
 
 
-def two_reads_of_a_vector():
+def test_a_loop_in_inference_mode_is_replayed_in_it(monkeypatch):
+    (cause,) = causes_of(torch.inference_mode()(built(vector_read_twice)), SLUG)
+    monkeypatch.setattr(measure, "timed", lambda *_: torch.is_inference_mode_enabled())
+    assert measure.replay_trial(cause.run, cause.lead, 0) is True
+
+
+def vector_read_twice():
     values = torch.rand(100)
     return lambda: [values[i % 100].item() for i in range(200)]
 

@@ -66,7 +66,7 @@ def workers_started_for_each_batch(_):
         (iterator_made_before_profiling, "With no workers", "num_workers=", "exact"),
         (stream_behind_a_generator, "`Stream`", "get_worker_info()", "changes-training"),
         (too_few_workers, "`num_workers=1` cannot keep up", "num_workers=", "exact"),
-        (workers_started_for_each_batch, "afresh", "Make the iterator once", "changes-training"),
+        (workers_started_for_each_batch, "afresh", "Make the iterator once", "exact"),
     ],
 )
 def test_the_wait_is_found(program, message, fix, safety):

@@ -49,7 +49,10 @@ def loader_waits(run: Run) -> list[Wait]:
 
 def draws_random_numbers(run: Run) -> bool:
     """Each new iterator of a DataLoader draws a seed, so another way of loading shifts all later draws."""
-    return run.graph is None or any(op.random for op in run.graph.ops)
+    if run.graph is None:
+        return True
+    innermost = (op.site.frames[:1] for op in run.graph.ops if op.random)
+    return not all(frames and frames[0].file.endswith("dataloader.py") for frames in innermost)
 
 
 def _holds_up_a_step(fetch: Event) -> bool:

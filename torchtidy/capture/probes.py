@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -31,7 +30,6 @@ class Probes:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        self.watched: dict[CodeType, Callable[[FrameType], None]] = {}
         self._facts = Facts()
         self._loaders = LoaderProbe(self._facts, self._contained)
         self._compiler = CompileProbe(self._facts)
@@ -69,8 +67,10 @@ class Probes:
         """The steps so far were warm-up."""
         facts = self._facts
         facts.steps, facts.anomaly_mode = 0, False
-        for noted in (facts.cleanups, facts.compilations, *(loader.fetches for loader in facts.loaders)):
-            noted.clear()
+        facts.cleanups.clear()
+        facts.compilations.clear()
+        for loader in facts.loaders:
+            loader.fetches.clear()
 
     def look(self) -> None:
         self._looked = True

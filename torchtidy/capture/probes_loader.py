@@ -1,5 +1,6 @@
 """Times DataLoader fetches, and notes how each loader is set up."""
 
+import pickle
 import random
 import sys
 import threading
@@ -145,7 +146,7 @@ def _tensors_in(batch: Any, depth: int = 3) -> list[torch.Tensor]:
 
 def _generator_states() -> object:
     """Python's and NumPy's global generators, which unlike torch's leave no event when they draw."""
-    return random.getstate(), repr(np.random.get_state()[2:])
+    return random.getstate(), pickle.dumps(np.random.get_state(legacy=False))
 
 
 def _busy_s(tasks: Iterable[int | str]) -> float | None:

@@ -96,6 +96,7 @@ class Op:
     phase: Phase = "forward"
     site: Site = field(default_factory=Site, repr=False)
     # Recordings only.
+    inference_mode: bool = False
     backward: list[Op] = field(default_factory=list, repr=False)  # the autograd nodes that ran for this op
     events: tuple[int, ...] = ()  # this op's row in the trace, for each profiled step that ran it
     index: int = -1  # position in the graph

@@ -44,7 +44,7 @@ class Known(NamedTuple):
 
 
 class Backward(NamedTuple):
-    """A backward pass begins. In the profiler's trace it is the range named `BACKWARD_RANGE` and its number."""
+    """A backward pass begins. In the trace it is the range named `BACKWARD_RANGE` and its number."""
 
     number: int
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
+
+import torch
 
 from torchtidy.analysis.pattern import Match
 from torchtidy.analysis.run import Run
@@ -62,19 +65,28 @@ def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
         replay.note = f"the rewrite failed its check on stand-in values ({problem})"
         return replay
     what = "forward and backward" if exercise.has_backward else "forward"
-    trial = Trial(
-        before=exercise.callable(module.forward),
-        after=exercise.callable(rewritten.graph_module.forward),
-        device=recipe.device,
-        basis=f"the matched ops were replayed at the recorded shapes, {what}, before and after {name}",
-    )
-    replay.timing = timed(trial, budget_s)
+    with _inference_mode_if(recipe.inference_mode):
+        if recipe.inference_mode:
+            exercise = exercise_of(recipe)
+        trial = Trial(
+            before=exercise.callable(module.forward),
+            after=exercise.callable(rewritten.graph_module.forward),
+            device=recipe.device,
+            basis=f"the matched ops were replayed at the recorded shapes, {what}, before and after {name}",
+        )
+        replay.timing = timed(trial, budget_s)
     return replay
 
 
 def replay_trial(run: Run, match: Match, budget_s: float) -> Timing:
     build: Callable[[Run, Match], Trial] = import_module(f"torchtidy.estimate.trials.{match.trial}").build
-    return timed(build(run, match), budget_s)
+    with _inference_mode_if(bool(match.ops) and all(op.inference_mode for op in match.ops)):
+        return timed(build(run, match), budget_s)
+
+
+def _inference_mode_if(wanted: bool) -> AbstractContextManager[object]:
+    """Small ops are a quarter cheaper in it, on tensors that were made in it."""
+    return torch.inference_mode() if wanted else nullcontext()
 
 
 def timed(trial: Trial, budget_s: float) -> Timing:

@@ -48,6 +48,7 @@ class Recipe(Struct, array_like=True):
     written: list[int]  # the inputs that are changed in place
     autocast: str | None
     device: str
+    inference_mode: bool = False
 
     @classmethod
     def of(
@@ -91,6 +92,7 @@ class _Writer:
             written=[position for value, position in self._inputs.items() if value.storage in written],
             autocast=next((op.autocast for op in self._ops if op.autocast), None),
             device=next((device for device in devices if device != "cpu"), "cpu"),
+            inference_mode=all(op.inference_mode for op in self._ops),
         )
 
     def _call(self, op: Op, edit: Edit | None) -> Call:
