@@ -2,8 +2,8 @@
 
     python -m benchmarks.optimize [--no-inductor] [--cpu-time] [WORKLOAD]...
 
-Each contender has a process and an empty compile cache of its own, so every first call is cold. Their steps are
-then timed in turn. Inductor runs on the workloads whose pattern has a pass.
+Each contender has a process and an empty compile cache of its own, so every first call is cold. Their steps
+are then timed in turn. Inductor runs on the workloads whose pattern has a pass.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from torchtidy.passes.registry import passes
 
 _CHECKED_STEPS = 3
 _ROUNDS = 25
-_COMPILE_LIMIT_S = 60
+_COMPILE_LIMIT_S = 45
 _WRAPPERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda step: step,
     "hand fix": lambda step: step,

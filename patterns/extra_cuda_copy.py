@@ -24,9 +24,9 @@ class ExtraCudaCopy(Pattern):
 
     ## Why it is slow
 
-    The host allocates and fills the tensor, and then waits for the copy, which first waits for every kernel that
-    is queued. The device then sits idle until the host has launched more. Made on the device, the same tensor
-    takes one launch and no wait.
+    The host allocates and fills the tensor, and then waits for the copy, which first waits for every kernel
+    that is queued. The device then sits idle until the host has launched more. Made on the device, the same
+    tensor takes one launch and no wait.
 
     A tensor that is filled with data from the host, or also used there, is not reported. Nor is the one-off
     initialisation of weights.

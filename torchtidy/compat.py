@@ -1,9 +1,12 @@
 """Every private torch name that torchtidy touches. They change between releases, so they are kept together."""
 
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class LoaderState(NamedTuple):
@@ -250,7 +253,7 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunction()
 
 
-def hide_from_dynamo(function: Any) -> Any:
+def hide_from_dynamo(function: _Function) -> _Function:
     """Keep torch.compile out of a function and all that it calls, without importing Dynamo."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -258,7 +261,7 @@ def hide_from_dynamo(function: Any) -> Any:
     return function
 
 
-def hide_frame_from_dynamo(function: Any) -> Any:
+def hide_frame_from_dynamo(function: _Function) -> _Function:
     """As `hide_from_dynamo`, but what the function calls is still compiled."""
     frames: Any = torch._C._dynamo.eval_frame
     actions = frames._FrameAction
@@ -320,9 +323,9 @@ def mark_code(code: Any, answer: Any) -> None:
     frames.set_code_exec_strategy(code, asking if answer is None else answer.frame_exec_strategy)
 
 
-def is_tracing_padded_inference(tracer: Any) -> bool:
+def is_tracing_padded_inference(output_graph: Any) -> bool:
     """Whether Dynamo is inside a TransformerEncoder that is in eval mode and was given a padding mask."""
-    frame = tracer.output_graph.current_tx
+    frame = output_graph.current_tx
     while frame is not None and frame.f_code is not torch.nn.TransformerEncoder.forward.__code__:
         frame = getattr(frame, "parent", None)
     if frame is None:

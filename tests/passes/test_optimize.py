@@ -15,9 +15,15 @@ from torch import nn
 
 import torchtidy
 from tests.support.optimized import Net, agree, names, slow, twins
+from torchtidy.passes import gate
 from torchtidy.passes.registry import passes
 
 X = torch.linspace(-2, 2, 20).view(5, 4)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 def train(model, optimizer, steps=3):
@@ -30,9 +36,9 @@ def train(model, optimizer, steps=3):
 
 def test_parameters_keys_and_optimizer_state_are_left_alone():
     model = Net()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     fast, eager = twins(model)
-    reference = torch.optim.SGD(eager.parameters(), lr=0.1, momentum=0.9)
+    reference = torch.optim.SGD(eager.parameters(), lr=0.01, momentum=0.9)
     train(fast, optimizer), train(eager, reference)
     assert names(fast) == {"fuse-native"} and isinstance(fast, Net) and type(model) is Net
     assert list(map(id, fast.parameters())) == list(map(id, model.parameters()))
@@ -173,6 +179,25 @@ def test_an_untouched_model_stays_eager_inside_a_rewritten_step():
     fast = torchtidy.optimize(step)
     agree(fast, step, X)
     assert names(fast) == {"fuse-native"} and callers == [False] * 4
+
+
+def test_a_small_function_in_a_hot_loop_is_not_asked_about_each_time(monkeypatch):
+    def pick(x, position):
+        return x[position % 5, 0]
+
+    def step(x):
+        x = slow(x)
+        return [pick(x, position).item() for position in range(200)]
+
+    fast = torchtidy.optimize(step)
+    fast(X)
+    asked = []
+    monkeypatch.setattr(gate, "is_left_alone", lambda frame: asked.append(frame.f_code))
+    agree(fast, step, X)
+    assert asked and pick.__code__ not in asked
+    graphs = []
+    torch.compile(pick, backend=lambda gm, inputs: graphs.append(gm) or gm.forward)(X, 0)
+    assert graphs
 
 
 def whole_step(make_optimizer):

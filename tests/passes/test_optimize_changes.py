@@ -15,6 +15,12 @@ from torchtidy.passes.equivalence import difference, observe
 
 X = torch.linspace(-2, 2, 20).view(5, 4)
 
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 CHANGES = {
     "eval": lambda net: net.eval(),
     "a number": lambda net: setattr(net, "scale", 3.5),
@@ -283,3 +289,17 @@ def test_a_stock_transformer_keeps_its_bits_in_inference():
 
     fast, x = torchtidy.optimize(function, exact=True), torch.randn(2, 5, 8)
     assert torch.equal(fast(x), function(x)) and names(fast) == {"reuse-results"}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_stock_encoder_still_zeroes_its_padding():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+
+    @torch.no_grad()
+    def function(x, padding):
+        return encoder(slow(x), src_key_padding_mask=padding)
+
+    fast, x = torchtidy.optimize(function), torch.randn(1, 3, 8)
+    agree(fast, function, x, None)
+    assert not fast.rewrites.graph_breaks
+    assert not agree(fast, function, x, torch.tensor([[False, False, True]]))[0, 2].any()

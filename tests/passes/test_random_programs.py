@@ -38,7 +38,9 @@ STEPS = {
     "write another": lambda a, b: a.add_(b.tanh()),
 }
 PICK = st.integers(0, 5)
-PROGRAMS = st.lists(st.tuples(st.sampled_from(list(STEPS)), PICK, PICK, st.booleans()), min_size=2, max_size=7)
+PROGRAMS = st.lists(
+    st.tuples(st.sampled_from(list(STEPS)), PICK, PICK, st.booleans()), min_size=2, max_size=7
+)
 
 
 def function_of(program, returned):

@@ -15,6 +15,11 @@ from torchtidy.passes.registry import passes
 X = torch.linspace(-2, 2, 20).view(5, 4)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,4 +1,4 @@
-"""In a trace without dataflow: host factories whose result seems to be what the next copy to the device takes."""
+"""In a trace without dataflow: host factories whose result seems to go straight to the device."""
 
 from __future__ import annotations
 

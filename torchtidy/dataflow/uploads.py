@@ -133,5 +133,5 @@ def _is_wrapped_number(op: Op, value: Value) -> bool:
 
 
 def _reads(op: Op, value: Value) -> bool:
-    """Whether the op needs the value to be on the host. One that takes it as a template takes its device too."""
+    """Whether the op needs the value to be on the host. A template passes on its device too."""
     return value in _tensors_read(op) or not op.outputs or op.output.device == value.device

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torchtidy.errors import unknown_name
 from torchtidy.passes.fallback import sharing
 from torchtidy.passes.handlers import leaving_modes_on_error
 from torchtidy.passes.integers import integer_inputs, while_integers_hold, with_integers
-from torchtidy.passes.lift import example_of
+from torchtidy.passes.lift import has_storage
 from torchtidy.passes.lower import CONSTANT_PREFIX
+from torchtidy.passes.nodes import example_of
 from torchtidy.passes.registry import select_passes
 from torchtidy.passes.rewrite import Entry, Rewrite, rewrite
 from torchtidy.passes.tracing import Retrace, indexes_with_tensor, is_left_alone
@@ -90,7 +92,10 @@ class Compiler:
             special = self._rewrite(with_integers(gm, integers), example_inputs)
             if len(special.applied) > len(result.applied) and not special.writes_inputs:
                 general = gm.forward if result.writes_inputs else compiled
-                result, compiled = special, while_integers_hold(special.graph_module.forward, general, integers)
+                result, compiled = (
+                    special,
+                    while_integers_hold(special.graph_module.forward, general, integers),
+                )
         self.rewrites.graphs += 1
         self.rewrites.applied += result.applied
         self.rewrites.declined += result.declined
@@ -168,9 +173,10 @@ def _unless_sharing_changes(
     rewritten: Callable[..., Any], original: Callable[..., Any], examples: Sequence[Any]
 ) -> Callable[..., Any]:
     """Dynamo does not guard which inputs share memory, and a rewrite that moves a write depends on it."""
-    expected = sharing(examples)
+    is_dense = [has_storage(given) for given in examples]
+    expected = sharing(compress(examples, is_dense))
 
     def choose(*inputs: Any) -> Any:
-        return (rewritten if sharing(inputs) == expected else original)(*inputs)
+        return (rewritten if sharing(compress(inputs, is_dense)) == expected else original)(*inputs)
 
     return choose

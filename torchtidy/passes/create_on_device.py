@@ -30,15 +30,15 @@ class CreateOnDevice(Pass[Upload]):
 
     ## Rewrites
 
-    - A factory (`zeros`, `ones`, `full`, `empty`, `eye`, `arange`, `linspace`, the windows, and the `_like` and
-      `new_` forms) whose result goes to a device by `to`, `cuda` or `type_as`, with or without a change of dtype.
-    - Up to seven steps in between, in place or not: fills, casts, `triu` and `tril`, `repeat`, comparisons and
-      plain arithmetic. Views are not counted.
-    - Random factories and fills, only with `allow_random=True`. The device has a generator of its own, so they
-      draw other numbers, and later draws on the host and on the device shift.
+    - A factory (`zeros`, `ones`, `full`, `empty`, `eye`, `arange`, `linspace`, the windows, and the `_like`
+      and `new_` forms) whose result goes to a device by `to`, `cuda` or `type_as`, in any dtype.
+    - Up to seven steps in between, in place or not: fills, casts, `triu` and `tril`, `repeat`, comparisons
+      and plain arithmetic. Views are not counted.
+    - Random factories and fills, only with `allow_random=True`. The device has a generator of its own, so
+      they draw other numbers, and later draws on the host and on the device shift.
 
-    The result is exact, except where a device may round otherwise: `linspace`, `logspace`, the windows, `arange`
-    over fractions, division, and arithmetic in half precision.
+    The result is exact, except where a device may round otherwise: `linspace`, `logspace`, the windows,
+    `arange` over fractions, division, and arithmetic in half precision.
 
     ## Declines
 

@@ -55,7 +55,7 @@ class Editor:
         return self._emit(schema_of(operator_for(op.name, op.overload)).op(args, ()))
 
     def function(self, function: Callable[..., Any], /, *args: Any) -> tuple[Value, ...]:
-        """Emit a pure Python function that returns tensors. It is run on fake tensors to learn their sizes."""
+        """Emit a pure Python function that returns tensors. A run on fake tensors gives their sizes."""
 
         def emitted(*args: Any) -> tuple[Any, ...]:
             return tuple(leaves(function(*args)))
@@ -94,7 +94,7 @@ class Editor:
         return built
 
     def replace(self, old: Value, new: Value) -> None:
-        """Have everything that reads `old` read `new`, or a copy of it where sharing its memory would show."""
+        """Have everything that reads `old` read `new`, or a copy where sharing its memory would show."""
         if old is not new:
             self.edits.replaced[old] = self._current(new)
 

@@ -1,7 +1,7 @@
 """A rewrite holds for inputs like its examples. Dynamo guards that; for other tracers' graphs, this does."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import fx
@@ -14,10 +14,9 @@ from torchtidy.passes.modes import Mode
 _KEY = "torchtidy_fallback"
 
 
-def sharing(inputs: Sequence[Any]) -> list[int]:
+def sharing(tensors: Iterable[Any]) -> list[int]:
     """For each tensor, the position of the first one on its storage."""
     first: dict[int, int] = {}
-    tensors = filter(has_storage, inputs)
     return [first.setdefault(id(tensor.untyped_storage()), at) for at, tensor in enumerate(tensors)]
 
 
@@ -43,7 +42,7 @@ class _Fallback:
         ]
         modules = [(module.training, compat.has_hooks(module)) for module in self._called]
         tracked = {at for at, given in enumerate(inputs) if getattr(given, "requires_grad", False)}
-        kind = tensors, modules, mode.autocast, self._writes_inputs and sharing(inputs)
+        kind = tensors, modules, mode.autocast, self._writes_inputs and sharing(filter(has_storage, inputs))
         return kind, {-1, *tracked} if mode.grad else set()
 
 

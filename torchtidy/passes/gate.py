@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -20,6 +21,7 @@ _UPDATER = re.compile(r"(?:Optimizer|GradScaler)\.|<function \w+\.step |_torchdy
 _MAX_COMPILES = 8  # of one function, as in Dynamo
 # Passes do more with fixed sizes, and a loop's last batch should not cost the others that.
 _STATIC_COMPILES = 2
+_OFTEN = 32
 _SHAPES_TRIED = 3  # a match may need a long loop, so one small input does not settle the matter
 
 
@@ -64,11 +66,33 @@ class Gate:
         self._idle = Idle()
         self._compiles: Counter[CodeType] = Counter()
         self._kinds: Counter[Hashable] = Counter()  # compiles, by kind of call
+        self._asked: Counter[CodeType] = Counter()  # in this call, about code that runs as it is
+        self._frequent: dict[CodeType, Any] = {}
         self._untraceable: dict[CodeType, Any] = {}
         self._skip = compat.run_frame_as_it_is(and_its_callees=False)
         self._skip_all = compat.run_frame_as_it_is(and_its_callees=True)
 
     def __call__(self, frame: Any, convert: Callable[[], Any]) -> Any:
+        answer, code = self._answer(frame, convert), frame.f_code
+        if (answer is self._skip or answer is self._skip_all) and not self._compiles[code]:
+            self._asked[code] += 1
+            if self._asked[code] > _OFTEN:
+                compat.mark_code(code, self._frequent.setdefault(code, answer))
+        return answer
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        """Around each call. An answer costs more than a small function does, so frequent ones are marked."""
+        self._asked.clear()
+        for code, answer in list(self._frequent.items()):
+            compat.mark_code(code, answer)
+        try:
+            yield
+        finally:
+            for code in list(self._frequent):
+                compat.mark_code(code, None)
+
+    def _answer(self, frame: Any, convert: Callable[[], Any]) -> Any:
         code = frame.f_code
         if is_left_alone(frame):
             return self._skip_all

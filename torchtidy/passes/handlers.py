@@ -1,4 +1,4 @@
-"""Errors that a graph raises as it runs. Dynamo has compiled away the `except` and `with` blocks around it."""
+"""Errors that a graph raises as it runs. Dynamo has removed the `except` and `with` blocks around it."""
 
 import ast
 from collections.abc import Callable

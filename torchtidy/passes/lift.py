@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,16 +17,14 @@ from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.errors import TorchtidyError
 from torchtidy.passes.metadata import Metadata, NoMetadata, is_symbolic, leaves, mapped, size_of, values_of
 from torchtidy.passes.modes import Mode
+from torchtidy.passes.nodes import example_of
 from torchtidy.passes.spelling import FUNCTION
 from torchtidy.passes.spy import NotUnderstood, Spy
 from torchtidy.passes.targets import changes_tensor_state, is_tracers_note, is_transform, transparent_callable
-from torchtidy.source import Frame
 
 # Keys of `node.meta`.
 EMITTED_FUNCTION = "torchtidy_function"
 INTERNAL_OUTPUTS = "internal_outputs"  # positions of outputs that are read, but that no caller gets
-
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
 
 
 @dataclass
@@ -54,20 +51,6 @@ def lift(module: fx.GraphModule, example_inputs: Sequence[Any], like: Lifted | N
         # Autocast would take the ops apart before the spy sees them. Each op is given its own mode instead.
         with Mode.current()._replace(autocast=()).entered():
             return lifter.run()
-
-
-def example_of(node: fx.Node) -> Any:
-    return node.meta.get("example_value", node.meta.get("val"))
-
-
-def frames_of(node: fx.Node) -> tuple[Frame, ...]:
-    """Where the tracer saw the call, innermost first."""
-    return _frames_in(node.meta.get("stack_trace") or "")
-
-
-@lru_cache(maxsize=1024)
-def _frames_in(stack: str) -> tuple[Frame, ...]:
-    return tuple(Frame(file, int(line)) for file, line in reversed(_FRAME.findall(stack)))
 
 
 def _shape_env(inputs: Sequence[Any]) -> Any:
@@ -106,6 +89,11 @@ class _Lifter:
     def run(self) -> Lifted:
         lifted = self._lifted
         for node in lifted.module.graph.nodes:
+            if picks_a_piece(node, lifted):  # without walking all the pieces for each of them
+                whole = lifted.results[node.all_input_nodes[0]]
+                lifted.reads[node], lifted.ops[node] = dict.fromkeys(node.all_input_nodes, whole), []
+                lifted.results[node] = mapped(whole[node.args[1]], self._latest)
+                continue
             reads = {read: mapped(lifted.results[read], self._latest) for read in node.all_input_nodes}
             lifted.reads[node] = reads
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), reads.__getitem__)
@@ -219,7 +207,7 @@ class _Lifter:
         return self._latest(self._attributes[name])
 
     def _tensor(self, described: torch.Tensor, actual: torch.Tensor) -> Value:
-        """A tensor from beyond the graph. Dynamo's description has the symbolic sizes, and the real one its type."""
+        """A tensor from beyond the graph. Dynamo's description has its symbolic sizes, but not its type."""
         storage = self._metadata.new_storage()
         if has_storage(actual):
             storage = self._storages.setdefault(id(actual.untyped_storage()), storage)
@@ -276,6 +264,15 @@ class _Lifter:
             else:
                 mode = mode._replace(grad=outer.grad, inference=outer.inference)
         self._mode = mode
+
+
+def picks_a_piece(node: fx.Node, lifted: Lifted) -> bool:
+    is_pick = node.target is operator.getitem and isinstance(node.args[1], int)
+    return (
+        is_pick
+        and isinstance(node.args[0], fx.Node)
+        and isinstance(lifted.results[node.args[0]], (list, tuple))
+    )
 
 
 def updates_in_place(op: Op) -> bool:

@@ -10,7 +10,7 @@ from torch import fx
 
 from torchtidy import compat
 from torchtidy.dataflow.graph import Op, Value
-from torchtidy.passes.lift import EMITTED_FUNCTION, Lifted, updates_in_place
+from torchtidy.passes.lift import EMITTED_FUNCTION, Lifted, picks_a_piece, updates_in_place
 from torchtidy.passes.liveness import Edits, has_effect
 from torchtidy.passes.metadata import is_symbolic, leaves, mapped, size_of, values_of
 from torchtidy.passes.spelling import FUNCTION, call_for, operator_for
@@ -179,8 +179,10 @@ class _Lowering:
             self._copy(node)
 
     def _is_intact(self, node: fx.Node, read: fx.Node) -> bool:
-        seen = leaves(self._lifted.reads[node][read])
-        pairs = zip(seen, leaves(self._lifted.results[read]), strict=True)
+        seen, made = self._lifted.reads[node][read], self._lifted.results[read]
+        if picks_a_piece(node, self._lifted):
+            seen, made = self._lifted.results[node], made[node.args[1]]
+        pairs = zip(leaves(seen), leaves(made), strict=True)
         return read in self._copies and all(
             now is then and now not in self._edits.replaced for now, then in pairs if isinstance(now, Value)
         )
@@ -223,7 +225,7 @@ class _Lowering:
 
 
 def _module_for(graph: fx.Graph, source: fx.GraphModule, constants: dict[str, Any]) -> fx.GraphModule:
-    """A module that shares the source's weights under the same names, with constants kept out of its state."""
+    """A module that shares the source's weights under the same names. Constants stay out of its state."""
     module = compat.module_like(source, graph)
     for name, tensor in constants.items():
         setattr(module, name, tensor)

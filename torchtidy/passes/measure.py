@@ -93,4 +93,6 @@ def sample(metadata: Metadata, value: Value) -> Any:
     memory = torch.zeros(span, dtype=getattr(torch, value.dtype), device="cpu")
     if value.is_floating:
         memory.uniform_(0.1, 1.0, generator=torch.Generator())
+    elif value.dtype == "bool":  # in runs, as masks are, and with no row hidden whole
+        memory = torch.arange(span, device="cpu") // 7 % 2 == 0
     return memory.to(value.device).as_strided(shape, stride).requires_grad_(value.requires_grad)

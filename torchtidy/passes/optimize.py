@@ -84,12 +84,14 @@ class _Function:
         if is_traced or compat.has_global_hooks():  # on which Dynamo keeps no guard
             return function(*args, **kwargs)
         if self._compiler.rewrites.applied or self._compiler.options.backend is not None:
-            return self._compiled(*args, **kwargs)
+            with self._gate.call():
+                return self._compiled(*args, **kwargs)
         call = describe_call(None, (function, *args, *kwargs.values()))
         if call in self._idle:
             return function(*args, **kwargs)
         traced = self._gate.traced
-        result = self._compiled(*args, **kwargs)
+        with self._gate.call():
+            result = self._compiled(*args, **kwargs)
         self._trials[call[0]] += 1
         if self._gate.traced == traced or self._trials[call[0]] >= _TRIAL_CALLS:
             self._idle.add(call)
@@ -106,7 +108,7 @@ class _Function:
 
 
 class _Twin:
-    """What an optimized module has of its own. Everything else, its `__dict__` included, is the original's."""
+    """What an optimized module has of its own. All else, its `__dict__` included, is the original's."""
 
     def __init__(self, original: nn.Module, options: Options, dynamic: bool | None) -> None:
         self.original = original

@@ -15,9 +15,10 @@ from torchtidy.passes.base import Declined, Matched, NotFaster, Pass
 from torchtidy.passes.editor import Editor
 from torchtidy.passes.fallback import with_fallback
 from torchtidy.passes.integers import with_integers
-from torchtidy.passes.lift import Lifted, frames_of, lift
+from torchtidy.passes.lift import Lifted, lift
 from torchtidy.passes.liveness import Edits
 from torchtidy.passes.lower import lower
+from torchtidy.passes.nodes import frames_of
 from torchtidy.passes.registry import select_passes
 from torchtidy.passes.substitution import Sharing
 from torchtidy.source import Site

@@ -34,7 +34,7 @@ def operator_for(name: str, overload: str) -> Any:
 
 
 def resolve(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Schema, dict[str, Any]]:
-    """The first overload of "sum" (or the one of "sum.dim_IntList") that takes these arguments, and them bound."""
+    """Bind arguments to the first overload of "sum" that takes them, or to "sum.dim_IntList"."""
     name, _, chosen = name.partition(".")
     for schema in _schemas(name):
         if chosen not in ("", schema.overload) or not _takes(schema, len(args), kwargs):
@@ -150,7 +150,7 @@ _bindings: dict[Any, Callable[..., Any] | None] = {}
 
 
 class _ParseOnly(TorchFunctionMode):
-    """A binding parses its arguments before it hands them to a mode, so this tries a call without running it."""
+    """A binding parses its arguments before a mode gets them, so this tries a call without running it."""
 
     def __torch_function__(self, *_: Any, **__: Any) -> Any:
         return self

@@ -9,7 +9,14 @@ from itertools import product
 
 from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.layout import same_strides
-from torchtidy.passes.aliasing import is_multi_view, is_saved_by_maker, is_view_of, maker_of, may_overlap, saves_inputs
+from torchtidy.passes.aliasing import (
+    is_multi_view,
+    is_saved_by_maker,
+    is_view_of,
+    maker_of,
+    may_overlap,
+    saves_inputs,
+)
 from torchtidy.passes.base import Declined
 from torchtidy.passes.lift import Lifted
 from torchtidy.passes.liveness import Edits
@@ -157,7 +164,9 @@ class Substitution:
     @cached_property
     def _fresh_storages(self) -> set[int]:
         replacements = Counter(new.storage for new in self._edits.replaced.values())
-        allocated = {out.storage for op in self._edits.emitted for out in op.outputs if not is_view_of(out, op)}
+        allocated = {
+            out.storage for op in self._edits.emitted for out in op.outputs if not is_view_of(out, op)
+        }
         leaked = {
             value.storage
             for op in self._edits.emitted

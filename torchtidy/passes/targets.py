@@ -76,9 +76,9 @@ def changes_tensor_state(node: fx.Node) -> bool:
 
 
 def is_tracers_note(node: fx.Node) -> bool:
-    """No use of a tensor: `export` asserts its dtype before a cast, and `make_fx` detaches what is saved."""
+    """Not the program's work: `export`'s dtype checks, `make_fx`'s saved tensors, torch's usage log."""
     is_idle_detach = node.target is torch.ops.aten.detach.default and all(map(is_tracers_note, node.users))
-    return is_idle_detach or _name(node) == "_assert_tensor_metadata"
+    return is_idle_detach or _name(node) in ("_assert_tensor_metadata", "_log_api_usage_once")
 
 
 def is_transform(target: Any) -> bool:

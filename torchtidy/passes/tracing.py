@@ -14,8 +14,8 @@ from torch import fx
 
 from torchtidy import compat
 from torchtidy.passes.handlers import has_handler
-from torchtidy.passes.lift import example_of, frames_of
 from torchtidy.passes.metadata import leaves
+from torchtidy.passes.nodes import example_of, frames_of
 from torchtidy.source import is_framework
 
 # Dynamo unrolls every loop, at about a millisecond a node.
@@ -30,7 +30,9 @@ _LEFT_ALONE = (
     compat.loader_iterator_base(),
 )
 _OPTIM_FOLDER = os.path.dirname(torch.optim.__file__) + os.sep
-_BACKWARD = {each.__code__ for each in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)}
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# An encoder has a frame of its own only after a graph break.
+_WHOLE_FUNCTIONS = {each.__code__ for each in (*_BACKWARD, torch.nn.TransformerEncoder.forward)}
 
 
 class Retrace(Exception):
@@ -46,7 +48,7 @@ def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool
     lock, logger_name, (owner, runner), disabled = compat.dynamo_internals()
     settings: dict[str, Any] = {
         "trace_numpy": False,  # it would draw NumPy's random numbers from torch
-        # By default Dynamo misses a hook that is added later, and compiles again as a module counts its calls.
+        # By default Dynamo misses a hook that is added later, and retraces as a module counts its calls.
         "skip_nnmodule_hook_guards": False,
         "allow_unspec_int_on_nn_module": True,
         "rewrite_assert_with_torch_assert": False,  # it would raise another kind of error
@@ -77,9 +79,9 @@ def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool
 
 
 def is_left_alone(frame: Any) -> bool:
-    """Whether a frame is backward, or part of an optimizer or a loader, or a decorator's wrapper around one."""
+    """Whether a frame is backward, part of an optimizer or a loader, or a wrapper around one."""
     code = frame.f_code
-    if code in _BACKWARD or code.co_filename.startswith(_OPTIM_FOLDER):
+    if code in _WHOLE_FUNCTIONS or code.co_filename.startswith(_OPTIM_FOLDER):
         return True
     names = code.co_varnames
     first = frame.f_locals.get(names[0]) if names else None
@@ -107,6 +109,8 @@ def _watching(run_node: Callable[..., Any], through_tensor_indices: bool) -> Cal
             raise TooLarge
         if any(map(has_handler, frames_of(node))):
             raise compat.graph_break("an op in a try block, whose handler would miss a graph's errors")
+        if compat.is_tracing_padded_inference(tracer):
+            raise compat.graph_break("a TransformerEncoder with padding, which tracing would not zero")
         if through_tensor_indices and node.target in _INDEXING and isinstance(args[0], torch.Tensor):
             # `x[t]` has the same sizes whatever `t` holds. The node itself still indexes with the tensor.
             args = (args[0], _with_scalars_as_zero(args[1]), *args[2:])
