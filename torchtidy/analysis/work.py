@@ -40,13 +40,16 @@ class Work:
         return own + self.run.shared(_device_ns_by_launch)[self.all_rows]
 
     @cached_property
+    def profiled_s(self) -> float:
+        return float(self.run.trace.host.duration[self.rows].sum()) / 1e9 / self.run.step_count
+
+    @cached_property
     def host_s(self) -> float:
         """With the profiler's share taken off. It grows with the number of events, not with their length."""
-        profiled = float(self.run.trace.host.duration[self.rows].sum()) / 1e9
-        overhead = self.run.shared(_overhead_per_event_s) * len(self.all_rows)
+        overhead = self.run.shared(_overhead_per_event_s) * len(self.all_rows) / self.run.step_count
         # The overhead is an average, so it must not explain an op away altogether.
-        floor = profiled * min(1.0, self.run.step_time_s / max(self.run.profiled_step_s, 1e-9)) / 3
-        return max(profiled - overhead, floor) / self.run.step_count
+        floor = self.profiled_s * min(1.0, self.run.step_time_s / max(self.run.profiled_step_s, 1e-9)) / 3
+        return max(self.profiled_s - overhead, floor)
 
     @cached_property
     def device_s(self) -> float:

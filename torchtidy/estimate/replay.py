@@ -56,7 +56,7 @@ class Replayer:
     def __init__(self, run: Run, *, budget_s: float, threshold: float) -> None:
         self._run = run
         self._deadline = time.perf_counter() + budget_s
-        self._negligible_s = threshold * run.step_time_s / 4
+        self._negligible = threshold / 4  # a share of the step
 
     def __call__(self, causes: Sequence[Cause]) -> list[Estimate | None]:
         priors = {cause: unreplayed(cause) for cause in causes}
@@ -78,7 +78,13 @@ class Replayer:
     def _is_worth_replaying(self, cause: Cause, prior: Estimate) -> bool:
         if not (cause.lead.trial or (cause.pattern.fix_pass and cause.lead.ops)):
             return False
-        return prior.saving_s == 0 or prior.saving_s >= self._negligible_s  # 0: it was in no profiled step
+        if prior.saving_s == 0:  # it was in no profiled step
+            return True
+        # One interrupted step inflates the profiler's share and so deflates the prior. The raw time is safe.
+        return (
+            prior.saving_s >= self._negligible * self._run.step_time_s
+            or cause.work.profiled_s >= self._negligible * self._run.profiled_step_s
+        )
 
     def _guarded(self, cause: Cause, prior: Estimate, timing_s: float) -> Estimate | None:
         try:

@@ -150,9 +150,8 @@ def _more(count: int, style: Style) -> list[str]:
 def _details(number: int, finding: Finding, summary: Summary, style: Style) -> list[str]:
     indent = "   "
     notes = [wording.frequency(finding, summary), *wording.location_notes(finding)]
-    lines = [
-        f"{style.paint(f'{number}. {one_line(finding.title)}', 'bold')}  {style.place(finding)}".rstrip()
-    ]
+    place = style.place(finding) if wording.location(finding) else ""  # the notes give the ranks
+    lines = [f"{style.paint(f'{number}. {one_line(finding.title)}', 'bold')}  {place}".rstrip()]
     lines += style.wrap(", ".join(notes), "dim", indent=indent, most=2)
     if statement := one_line(wording.statement(finding)):
         lines.append(
