@@ -97,10 +97,9 @@ def workload_row(name: str) -> list[str]:
 
 
 def after_the_schedule(marked_by: str) -> list[list[str]]:
-    """On about the smallest step there is. Short rounds alternate, and the fastest of each side counts."""
-    model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 256))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0)
-    batch = torch.ones(64, 256)
+    """On a tiny step, so that our share shows at all. Rounds alternate, and each side's fastest counts."""
+    model, batch = torch.nn.Linear(4, 4), torch.ones(2, 4)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0) if marked_by == "optimizer" else None
     batches = iter(torch.utils.data.DataLoader(range(10**9), batch_size=None))
 
     def seconds_per_step(count: int, between: Callable[[], None] | None) -> float:
@@ -109,7 +108,7 @@ def after_the_schedule(marked_by: str) -> list[list[str]]:
             if marked_by == "loader":
                 next(batches)
             model(batch).sum().backward()
-            if marked_by == "optimizer":
+            if optimizer is not None:
                 optimizer.step()
             if between is not None:
                 between()
@@ -117,11 +116,11 @@ def after_the_schedule(marked_by: str) -> list[list[str]]:
 
     plain, profiled = [], []
     for _ in range(_ROUNDS):
-        plain += [seconds_per_step(10, None) for _ in range(10)]
+        plain += [seconds_per_step(20, None) for _ in range(50)]
         with torchtidy.profile() as prof:
             between = prof.step if marked_by == "prof.step()" else None
             seconds_per_step(STEPS + 1, between)
-            profiled += [seconds_per_step(10, between) for _ in range(10)]
+            profiled += [seconds_per_step(20, between) for _ in range(50)]
     with torchtidy.profile() as prof:
         between = prof.step if marked_by == "prof.step()" else None
         seconds_per_step(STEPS + 1, between)
@@ -131,9 +130,13 @@ def after_the_schedule(marked_by: str) -> list[list[str]]:
         seconds_per_step(2000, between)
         late, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    added = f"{min(profiled) / min(plain) - 1:+.2%} of {min(plain) * 1e3:.2f} ms"
+    added = f"{(min(profiled) - min(plain)) * 1e6:+.1f} µs"
     return [
-        [f"time after the schedule, steps by {marked_by}", added, "under 1%"],
+        [
+            f"added to a step after the schedule, steps by {marked_by}",
+            added,
+            "under 10 µs, 1% of a 1 ms step",
+        ],
         [
             f"Python memory gained per step, steps by {marked_by}",
             f"{(late - early) / 2000:.1f} bytes",

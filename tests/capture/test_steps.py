@@ -151,9 +151,37 @@ def test_outermost_module_calls_mark_steps(skip):
     assert vars(model) == before
 
 
+def test_a_helpers_loop_with_updates_by_hand_has_steps():
+    model = nn.Linear(4, 4)
+
+    def train():
+        for _ in range(12):
+            model(X).sum().backward()
+            model.weight.data -= model.weight.grad
+
+    with torchtidy.profile() as prof:
+        train()
+    assert_each_step_has(prof.run(), "linear", 1)
+
+
+def test_a_block_of_one_accumulation_is_kept_whole():
+    learner = Learner()
+
+    def step():
+        for _ in range(4):
+            learner.accumulate()
+        learner.optimizer.step()
+
+    with torchtidy.profile() as prof:
+        step()
+    assert len(prof.run().graph.named("linear")) == 4
+
+
 def test_training_supersedes_an_evaluation_before_it():
     learner = Learner()
     with torchtidy.profile() as prof:
+        for _ in range(20):
+            learner.model(X)
         for batch in batches(20):
             batch.cos()
         for batch in batches(12):

@@ -92,7 +92,7 @@ def _record(event: Any, base_ns: int) -> dict[str, Any]:
             args |= {"Sequence number": event.sequence_nr(), "Fwd thread id": event.fwd_thread_id()}
     elif category != "python_function":
         args = {"correlation": event.correlation_id(), "External id": event.linked_correlation_id()}
-        if event.device_type() != torch.autograd.DeviceType.CPU:
+        if event.device_type().name != "CPU":
             args |= {"device": event.device_index(), "stream": event.device_resource_id()}
         with suppress(AttributeError, ValueError):
             args |= json.loads(f"{{{event.metadata_json()}}}")
@@ -124,7 +124,7 @@ def _category(event: Any) -> str:
     if hasattr(event, "activity_type"):
         return str(event.activity_type())
     # Older releases of torch do not say.
-    if event.device_type() != torch.autograd.DeviceType.CPU:
+    if event.device_type().name != "CPU":
         annotation = event.is_user_annotation()
         return "gpu_user_annotation" if annotation else _DEVICE_CATEGORIES.get(event.name()[:6], "kernel")
     if event.is_user_annotation():

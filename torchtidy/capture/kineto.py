@@ -3,6 +3,7 @@
 import mmap
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -22,7 +23,7 @@ class KinetoSession:
         activities = {ProfilerActivity.CPU, kind or ProfilerActivity.CPU}
         # With shapes on, the profiler also keeps the addresses of tensors from being used again.
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
-        self._step: object | None = None
+        self._step: Any = None
         self._number = 0
         self._unfinished: int | None = None
         self._is_running = False

@@ -1,6 +1,6 @@
-"""Finds the Python numbers in a line's arithmetic. Torch wraps them in tensors, whose values are not recorded.
+"""Finds the Python numbers in a line's arithmetic. Torch wraps them in tensors, whose values go unrecorded.
 
-Nothing of the user's is ever run: only literals, variables, stored attributes, sizes and `math` are evaluated.
+Nothing of the user's is run: only literals, variables, stored attributes, sizes and `math` are evaluated.
 """
 
 import ast

@@ -43,7 +43,7 @@ def _diverted_stderr() -> Iterator[None]:
 
 @contextmanager
 def without_native_log() -> Iterator[None]:
-    """For a whole step: the observer logs a C++ stack for each sparse tensor. Python's warnings still show."""
+    """For a whole step: the observer logs a C++ stack for each sparse tensor. Python's warnings show."""
     level = _native_log_level()
     before = level.value
     level.value = max(before, _ERRORS_ONLY)

@@ -178,8 +178,8 @@ class Session:
     def _begin_step(self) -> None:
         if self.has_enough:
             self._detach()
-            if self.detector.signal >= Signal.OPTIMIZER and self._on_step is None:
-                self.detector.stop()
+            if self._on_step is None:
+                self.detector.settle()
             return
         position = self.steps - self.skip
         action = SCHEDULE[position] if position >= 0 else Action.TIME

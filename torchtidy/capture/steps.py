@@ -18,11 +18,14 @@ import torch
 from torch.autograd.profiler import record_function
 
 from torchtidy import compat
+from torchtidy.capture.heap import instances_of
 from torchtidy.capture.loops import Block
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.roles import is_in_compiled_call
 from torchtidy.capture.tracing import TraceHook, frames_from
 
+_FETCH = "enumerate(DataLoader)#"
+_OPTIMIZER_STEP = "Optimizer.step#"
 _MOST_MODULES = 8
 # An optimizer that first steps later than this is a new stage, not part of the step.
 _MOST_ROUNDS_TO_JOIN = 10
@@ -63,10 +66,13 @@ class StepDetector:
         self._optimizer_depth = 0
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._marker: Callable[[], object] = lambda: None  # the optimizer whose steps count
+        self._optimized: set[int] | None = None  # parameters
         self._rounds = 0
         self._seen: set[int] = set()  # datasets and modules
         self._source: int | None = None  # the one of them that marks the steps
         self._is_exhausted = False
+        self._is_settled = False
+        self._has_run_backward = False  # since a watched module was last called
         self._scout = TraceHook(self._on_scouted_call)
         self._scout_until = 0.0
 
@@ -76,6 +82,14 @@ class StepDetector:
         self._thread = threading.get_ident()
         self._undo.enter_context(wrapped(record_function, "__enter__", self._enter_range))
         self._undo.enter_context(wrapped(record_function, "__exit__", self._exit_range))
+        self._undo.enter_context(wrapped(*compat.AUTOGRAD_ENGINE, self._run_backward))
+
+    def settle(self) -> None:
+        """No more steps are wanted, unless a better signal comes."""
+        self._is_settled = True
+        self._modules.close()
+        if self.signal >= Signal.OPTIMIZER:
+            self.stop()
 
     def stop(self) -> None:
         self._thread = None
@@ -94,6 +108,7 @@ class StepDetector:
             return
         is_new = is_new or signal > self.signal
         self.signal = signal
+        self._is_settled &= not is_new
         self._scout.remove()
         if signal > Signal.MODULE:
             self._modules.close()
@@ -152,21 +167,37 @@ class StepDetector:
 
     def _module_called(self, module: torch.nn.Module) -> None:
         if self.signal is Signal.NONE:
-            # With gradients on and no loop in the block itself, this is more likely a cell within one step.
-            if torch.is_grad_enabled() and not self._is_looping(at_any_depth=False):
+            if not self._begins_a_step(module):
                 return
             self._source = id(module)
         if self.signal <= Signal.MODULE and self._source == id(module):
             self.step(Signal.MODULE)
 
+    def _begins_a_step(self, module: torch.nn.Module) -> bool:
+        """With gradients on and no loop in the block itself, it may be a cell or a micro-batch of one step."""
+        if not torch.is_grad_enabled() or self._is_looping(at_any_depth=False):
+            return True
+        has_run_backward, self._has_run_backward = self._has_run_backward, False
+        if not (has_run_backward and self._is_looping(at_any_depth=True)):
+            return False
+        if self._optimized is None:
+            optimizers = instances_of(torch.optim.Optimizer)
+            groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+            self._optimized = {id(parameter) for group in groups for parameter in group["params"]}
+        return self._optimized.isdisjoint(map(id, torch.nn.Module.parameters(module)))
+
+    def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._has_run_backward = True
+        return run(*args, **kwargs)
+
     def _enter_range(self, enter: Callable[..., Any], opened: record_function) -> Any:
         name = str(opened.name)
         if threading.get_ident() != self._thread:
-            self.heard_other_thread |= name.startswith("Optimizer.step#")
+            self.heard_other_thread |= name.startswith(_OPTIMIZER_STEP)
             return enter(opened)
-        if name.startswith("Optimizer.step#"):
+        if name.startswith(_OPTIMIZER_STEP):
             self._optimizer_depth += 1
-        elif name.startswith("enumerate(DataLoader)#"):
+        elif name.startswith(_FETCH) and not (self._is_settled and self.signal >= Signal.LOADER):
             self._guarded(self._fetching, _self_of_caller())
         self._open_ranges[id(opened)] = opened
         return enter(opened)
@@ -178,11 +209,11 @@ class StepDetector:
         if self._open_ranges.pop(id(opened), None) is None:
             return result
         name = str(opened.name)
-        if name.startswith("Optimizer.step#"):
+        if name.startswith(_OPTIMIZER_STEP):
             self._optimizer_depth -= 1
             if self._optimizer_depth == 0 and self.signal <= Signal.OPTIMIZER and not any(raised):
                 self._guarded(self._optimizer_stepped, _self_of_caller())
-        elif name.startswith("enumerate(DataLoader)#") and raised and raised[0] is StopIteration:
+        elif name.startswith(_FETCH) and raised and raised[0] is StopIteration:
             self._is_exhausted = self.signal is Signal.LOADER
         return result
 

@@ -21,7 +21,7 @@ class TraceHook:
 
     def __init__(self, on_call: Tracer) -> None:
         self._on_call = on_call
-        self._other: Tracer | None = None
+        self._other: Any = None
         self._installed: Tracer | None = None
 
     def install(self) -> None:
@@ -97,7 +97,7 @@ def variables_of(frame: FrameType) -> Mapping[str, Any]:
 
 
 def refresh_variables(frame: FrameType) -> None:
-    """A tracer's last act. Python 3.10 then writes its copy back, which would undo another thread's `nonlocal`."""
+    """Call it last: Python 3.10 writes its copy back after a tracer, which can undo another thread's write."""
     if sys.version_info < (3, 11):
         frame.f_locals  # noqa: B018
 

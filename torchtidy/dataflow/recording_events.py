@@ -17,7 +17,7 @@ _ROUNDING = 1e-6  # the observer writes six decimals
 
 
 def tie(recording: Recording, trace: Trace) -> float:
-    """Fill in `Op.events`. Returns how alike the recorded step and the median profiled one are, from 0 to 1."""
+    """Fill in `Op.events`. Returns how alike the recorded and the median profiled step are, from 0 to 1."""
     names = [name for name, _ in recording.calls]
     likeness = []
     for rows in _outermost_rows(trace):
@@ -34,7 +34,7 @@ def tie(recording: Recording, trace: Trace) -> float:
 
 
 def align(left: Sequence[str], right: Sequence[str]) -> Iterator[tuple[int, int]]:
-    """Positions of equal names, in order, passing over what only one side has. Unlike difflib, near linear."""
+    """Positions of equal names, in order, past what only one side has. Unlike difflib, near linear."""
     anchors: dict[tuple[str, ...], list[int]] = defaultdict(list)
     i = j = 0
     while i < len(left) and j < len(right):

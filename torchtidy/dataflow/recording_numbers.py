@@ -9,7 +9,7 @@ NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex
 
 
 def restore_numbers(ops: Iterable[tuple[Op, Operands]]) -> None:
-    """Only where a line called exactly as many ops of a kind as it spells out, so that each is accounted for."""
+    """Only where a line called as many ops of a kind as it spells out, so that each is accounted for."""
     groups: dict[tuple[int, str], tuple[list[Op], list[Number | None]]] = {}
     for op, operands in ops:
         if kind := ARITHMETIC.get(op.name.rstrip("_")):
