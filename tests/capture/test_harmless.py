@@ -1,31 +1,22 @@
 """With and without `profile()`, a program does exactly the same."""
 
 import gc
-import io
-import os
-import pdb
-import signal
-import sys
 import threading
-import time
 import weakref
 
-import coverage
 import pytest
 import torch
 import torch.nn.functional as F
-from tabulate import tabulate
 from torch import nn
 from torch.autograd.profiler import record_function
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset
 
 import torchtidy
 from benchmarks.overhead import differences
 from benchmarks.programs import workloads
+from tests.support.capturing import assert_captured, training
 from tests.support.live import profiled
-from torchtidy.capture import kineto, recorder, session
 
 
 class Square(torch.autograd.Function):
@@ -79,27 +70,6 @@ FORWARDS = {
 }
 
 
-def training(forward):
-    model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.2))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
-    scaler = torch.amp.GradScaler("cpu")
-
-    def step():
-        optimizer.zero_grad()
-        loss = forward(model, torch.randn(4, 8)).tanh().mean()
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
-        return loss
-
-    return step
-
-
-def assert_captured(run):
-    assert run.warnings == []
-    assert run.graph.ops
-
-
 @pytest.mark.parametrize("name", FORWARDS)
 def test_training_is_bit_equal_and_silent(name, capfd):
     different, run = differences(lambda: training(FORWARDS[name]))
@@ -116,75 +86,6 @@ def test_sparse_csr_is_bit_equal_and_silent(capfd):
     assert_captured(run)
     assert [op.opaque for op in run.graph.named("matmul", "linear")] == [True, False, True]
     assert capfd.readouterr().err == ""
-
-
-def test_another_threads_op_may_span_two_recordings():
-    go, entered, release = threading.Event(), threading.Event(), threading.Event()
-
-    class Slow(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            entered.set()
-            release.wait()
-            return x
-
-    thread = threading.Thread(target=lambda: go.wait() and Slow.apply(torch.ones(2)).cos())
-    thread.start()
-    with torchtidy.profile() as prof:
-        go.set()
-        while not entered.is_set():
-            time.sleep(0.01)
-        prof.step()
-        release.set()
-        while thread.is_alive():
-            time.sleep(0.01)
-        torch.ones(2).sin()
-        prof.step()
-    assert [op.name for op in prof.run().graph.ops] == ["ones", "sin"]
-
-
-@pytest.mark.filterwarnings("ignore:Sparse CSR")
-def test_a_new_thread_may_use_sparse_csr_and_later_a_profiler():
-    used, left, names = threading.Event(), threading.Event(), []
-
-    def work():
-        torch.eye(3).to_sparse_csr() @ torch.ones(3, 3)
-        used.set()
-        left.wait()
-        with torch.profiler.profile() as theirs:
-            torch.ones(2).sin()
-        names.extend(event.name for event in theirs.events())
-
-    thread = threading.Thread(target=work)
-    with torchtidy.profile():
-        thread.start()
-        while not used.is_set():
-            time.sleep(0.01)
-    left.set()
-    thread.join()
-    assert "aten::sin" in names
-
-
-def test_a_variable_that_another_thread_writes_loses_no_update():
-    count = 0
-
-    def counting():
-        nonlocal count
-        for _ in range(200_000):
-            count += 1
-
-    def step():
-        thread.start()
-        while thread.is_alive():
-            torch.ones(2) * count
-
-    thread, interval = threading.Thread(target=counting), sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        profiled(step, steps=1)
-    finally:
-        sys.setswitchinterval(interval)
-    assert count == 200_000
 
 
 @pytest.mark.parametrize("name", ["split_cat_roundtrip", "zero_grad_fill"])
@@ -331,274 +232,6 @@ def test_a_dictionary_of_locals_is_left_alone():
     assert_captured(profiled(step, steps=12).run())
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_loader_workers_run_untouched(persistent, capfd):
-    class Probing(TensorDataset):
-        def __getitem__(self, index):
-            return self.tensors[0][index] * 2, sys.gettrace() is tracer
-
-    tracer = sys.gettrace()
-    loader = DataLoader(Probing(torch.arange(8.0)), 2, num_workers=1, persistent_workers=persistent)
-    with torchtidy.profile() as prof:
-        batches = [batch for _ in range(3) for batch in loader]
-    assert torch.equal(torch.cat([values for values, _ in batches]), torch.arange(8.0).repeat(3) * 2)
-    assert all(untraced.all() for _, untraced in batches)
-    assert prof.run().graph.named("mul") == []
-    assert capfd.readouterr().err == ""
-
-
-def hooks():
-    return sys.gettrace(), sys._getframe(1).f_trace, dict(vars(record_function)), list(gc.callbacks)
-
-
-@pytest.mark.parametrize("kind", [RuntimeError, KeyboardInterrupt])
-@pytest.mark.parametrize("at", [0, 2, 4, 8])
-def test_an_exception_comes_through_and_the_hooks_go(kind, at):
-    step, error, before = training(lambda model, x: model(x)), kind("the user's"), hooks()
-    with pytest.raises(kind) as raised, torchtidy.profile() as prof:
-        for index in range(12):
-            step()
-            if index == at:
-                raise error
-    assert raised.value is error
-    assert hooks() == before
-    assert not torch.autograd._profiler_enabled()
-    assert prof.run().graph.named("linear")
-
-
-@pytest.mark.parametrize("kind", [TimeoutError, KeyboardInterrupt])
-@pytest.mark.parametrize(
-    ("owner", "name"), [(recorder.Recorder, "on_module"), (kineto.KinetoSession, "end_step")]
-)
-def test_a_signal_that_lands_in_our_code_comes_through(kind, owner, name, monkeypatch):
-    def handler(number, frame):
-        raise kind
-
-    def interrupted(*args, **kwargs):
-        monkeypatch.setattr(owner, name, original)
-        signal.raise_signal(signal.SIGUSR1)
-
-    original, step, before = getattr(owner, name), training(lambda model, x: model(x)), hooks()
-    monkeypatch.setattr(owner, name, interrupted)
-    previous = signal.signal(signal.SIGUSR1, handler)
-    try:
-        with pytest.raises(kind), torchtidy.profile() as prof:
-            for _ in range(3):
-                step()
-    finally:
-        signal.signal(signal.SIGUSR1, previous)
-    assert hooks() == before
-    assert not torch.autograd._profiler_enabled()
-    assert not any("debugger" in warning for warning in prof.run().warnings)
-
-
-def test_an_op_that_raises_does_not_spoil_the_recording(capfd):
-    def step():
-        with pytest.raises(RuntimeError):
-            torch.ones(2) @ torch.ones(3)
-        torch.ones(2).sin()
-
-    assert len(profiled(step, steps=2).run().graph.named("sin")) == 1
-    assert capfd.readouterr().err == ""
-
-
-def test_the_users_stderr_is_untouched(capfd):
-    profiled(lambda: os.write(2, b"mine\n")).run()
-    assert capfd.readouterr().err == "mine\n" * 12
-
-
-def test_another_trace_function_sees_every_line():
-    def step():
-        x = torch.ones(2)
-        return x * 3
-
-    def lines_seen(loop):
-        seen = []
-
-        def tracer(frame, event, arg):
-            if frame.f_code is step.__code__:
-                seen.append((event, frame.f_lineno))
-                return tracer
-
-        before = sys.gettrace()
-        sys.settrace(tracer)
-        try:
-            result = loop()
-            assert sys.gettrace() is tracer
-        finally:
-            sys.settrace(before)
-        return seen, result
-
-    expected, _ = lines_seen(lambda: [step() for _ in range(12)])
-    seen, prof = lines_seen(lambda: profiled(step))
-    assert seen == expected
-    assert prof.run().graph.named("mul")[0].site.statement.line == step.__code__.co_firstlineno + 2
-
-
-def test_coverage_sees_lines_that_only_recorded_steps_run():
-    def step(index):
-        if index == 8:
-            torch.ones(2).cos()
-        return torch.ones(2).sin()
-
-    def loop():
-        with torchtidy.profile() as prof:
-            for index in range(12):
-                step(index)
-                prof.step()
-        return prof, sys._getframe().f_lineno
-
-    measured = coverage.Coverage(data_file=None, include=__file__, config_file=False)
-    measured.start()
-    prof, last = loop()
-    measured.stop()
-    first = step.__code__.co_firstlineno
-    assert {first + 2, last} <= set(measured.get_data().lines(__file__))
-    assert prof.run().graph.named("sin")[0].site.statement.line == first + 3
-
-
-def test_a_debugger_that_starts_in_a_recorded_step_is_left_in_place():
-    def debugger(frame, event, arg):
-        return None
-
-    before = sys.gettrace()
-    try:
-        with torchtidy.profile() as prof:
-            torch.ones(2)
-            sys.settrace(debugger)
-        assert sys.gettrace() is debugger
-    finally:
-        sys.settrace(before)
-    assert any("debugger" in warning for warning in prof.run().warnings)
-
-
-@pytest.mark.parametrize("order", ["around", "inside", "warming up"])
-def test_another_profiler_is_named_and_keeps_its_data(order):
-    schedule = (
-        torch.profiler.schedule(wait=0, warmup=2, active=4, repeat=1) if order == "warming up" else None
-    )
-    theirs, ours = torch.profiler.profile(schedule=schedule), torchtidy.profile()
-    outer, inner = (ours, theirs) if order == "inside" else (theirs, ours)
-    with outer, inner:
-        for _ in range(6):
-            torch.ones(2).sin()
-            theirs.step()
-            ours.step()
-    assert sum(event.name == "aten::sin" for event in theirs.events()) == (4 if schedule else 6)
-    assert any("Another profiler" in warning for warning in ours.report().warnings)
-
-
-@pytest.mark.parametrize("at", [0, 2, 4])
-def test_the_outer_of_two_profiles_keeps_its_data(at):
-    with torchtidy.profile() as outer:
-        for index in range(12):
-            if index == at:
-                with torchtidy.profile() as inner:
-                    pass
-            torch.ones(2).sin()
-            outer.step()
-    assert_captured(outer.run())
-    assert inner.run().warnings[0].startswith("Another profiler of torchtidy's")
-
-
-def test_another_observer_is_named_and_keeps_its_data(tmp_path):
-    observer = torch.profiler.ExecutionTraceObserver().register_callback(str(tmp_path / "theirs.json"))
-    observer.start()
-    prof = profiled(lambda: torch.ones(2).sin())
-    observer.unregister_callback()
-    assert (tmp_path / "theirs.json").read_text().count('"name": "aten::sin"') == 12
-    assert any("ExecutionTraceObserver" in warning for warning in prof.run().warnings)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        (kineto.KinetoSession, "start"),
-        (kineto.KinetoSession, "read"),
-        (recorder.Recorder, "on_line"),
-        (recorder.Recorder, "on_module"),
-        (recorder.Introductions, "gradients"),
-        (session.StepDetector, "_optimizer_stepped"),
-    ],
-)
-def test_a_fault_of_ours_becomes_a_warning(owner, name, monkeypatch):
-    def broken(*args, **kwargs):
-        raise OSError("no space left")
-
-    monkeypatch.setattr(owner, name, broken)
-    step, before = training(lambda model, x: model(x)), hooks()
-    with torchtidy.profile() as prof:
-        losses = [step() for _ in range(4)]
-    assert len(losses) == 4
-    assert hooks() == before
-    assert any("no space left" in warning for warning in prof.report(benchmark=False).warnings)
-
-
-def test_a_huge_step_is_cut_off_with_a_note(monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_BYTES", 1 << 20)
-    x = torch.ones(2000)
-    totals = []
-    run = profiled(lambda: totals.append(sum([x[index] for index in range(2000)]))).run()
-    assert totals == [2000] * 12
-    assert 0 < len(run.graph.named("select")) < 1000
-    assert len(run.trace.named("aten::select")) < 1000
-    assert any("cut off" in warning for warning in run.warnings)
-
-
-def test_python_without_ops_does_not_use_up_the_recording(monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_BYTES", 8 << 20)
-
-    def step():
-        total = 0
-        for number in range(20_000):
-            total += number % 7
-        return torch.ones(2).sin()
-
-    run = profiled(step).run()
-    assert_captured(run)
-    assert run.graph.named("sin")[0].site.statement.line == step.__code__.co_firstlineno + 4
-
-
-def test_a_library_that_runs_long_is_not_followed_to_its_end(monkeypatch):
-    monkeypatch.setattr(recorder, "MOST_LINES", 500)
-    tracer, seen = sys.gettrace(), []
-
-    def step():
-        tabulate([[1.5]] * 200)
-        seen.append(sys.gettrace() is tracer)
-        torch.ones(2).sin()
-
-    run = profiled(step, steps=6).run()
-    assert all(seen[1:])
-    assert len(run.trace.named("aten::sin")) == 3
-    assert any("more Python" in warning for warning in run.warnings)
-
-
-def test_pdb_steps_through_a_recorded_step_and_its_edits_hold():
-    def step():
-        scale = 2
-        x = torch.ones(2) * scale
-        return x.sum().item()
-
-    def loop():
-        with torchtidy.profile() as prof:
-            totals = [step()]
-        return prof, totals
-
-    line = step.__code__.co_firstlineno + 2
-    commands = f"break {__file__}:{line}\ncontinue\n!scale = 5\nnext\np x\ncontinue\n"
-    shown, before = io.StringIO(), sys.gettrace()
-    debugger = pdb.Pdb(stdin=io.StringIO(commands), stdout=shown, nosigint=True, readrc=False)
-    try:
-        prof, totals = debugger.runcall(loop)
-    finally:
-        debugger.clear_all_breaks()
-        sys.settrace(before)
-    assert totals == [10]
-    assert "tensor([5., 5.])" in shown.getvalue()
-    assert prof.run().graph.named("mul")[0].site.statement.line == line
-
-
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_still_compiles_a_range():
@@ -608,9 +241,3 @@ def test_torchscript_still_compiles_a_range():
 
     with torchtidy.profile():
         assert torch.jit.script(scripted)(torch.ones(1)) == 1
-
-
-def test_nothing_is_left_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    profiled(lambda: torch.ones(2), steps=2).run()
-    assert list(tmp_path.glob("torchtidy*")) == []

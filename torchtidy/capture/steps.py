@@ -174,7 +174,7 @@ class StepDetector:
             self.step(Signal.MODULE)
 
     def _begins_a_step(self, module: torch.nn.Module) -> bool:
-        """With gradients on and no loop in the block itself, it may be a cell or a micro-batch of one step."""
+        """With gradients on and no loop in the block itself, it may be one step's cell or micro-batch."""
         if not torch.is_grad_enabled() or self._is_looping(at_any_depth=False):
             return True
         has_run_backward, self._has_run_backward = self._has_run_backward, False

@@ -97,7 +97,7 @@ def variables_of(frame: FrameType) -> Mapping[str, Any]:
 
 
 def refresh_variables(frame: FrameType) -> None:
-    """Call it last: Python 3.10 writes its copy back after a tracer, which can undo another thread's write."""
+    """Call it last: Python 3.10 writes its copy back after a tracer, undoing other threads' writes."""
     if sys.version_info < (3, 11):
         frame.f_locals  # noqa: B018
 
