@@ -40,7 +40,8 @@ CONTENDERS = {
 class Score:
     speedups: dict[int, list[float]] = field(default_factory=lambda: {batch: [] for batch in BATCHES})
     copied: list[int] = field(default_factory=list)  # bytes, forward, at the largest batch
-    wrong: set[str] = field(default_factory=set)  # other values or gradients, or an error
+    wrong: dict[str, str] = field(default_factory=dict)  # other values or gradients
+    failed: dict[str, str] = field(default_factory=dict)  # an error, while rewriting or running
     other_memory: set[str] = field(default_factory=set)  # other strides or aliasing
 
     @property
@@ -64,20 +65,18 @@ def rewritten(function, inputs, contender):
 
 
 def checked(name, function, inputs, scores):
-    """Each contender's version. One that fails counts as wrong, and runs as eager does."""
+    """Each contender's version. One that fails is timed as eager."""
     expected, versions = observe(function, inputs), {}
     for who, contender in CONTENDERS.items():
         try:
             versions[who] = rewritten(function, inputs, contender)
             actual = observe(versions[who], inputs)
         except Exception as error:
-            print(f"{who} fails on {name}: {str(error).splitlines()[0]}", file=sys.stderr)
-            scores[who].wrong.add(name)
+            scores[who].failed[name] = str(getattr(error, "inner_exception", error)).splitlines()[0]
             versions[who] = versions["eager"]
             continue
         if problem := difference(expected, actual, memory=False):
-            print(f"{who} is wrong on {name}: {problem}", file=sys.stderr)
-            scores[who].wrong.add(name)
+            scores[who].wrong[name] = problem
         elif difference(expected, actual):
             scores[who].other_memory.add(name)
     return versions
@@ -100,7 +99,9 @@ def measure(name, scores):
         if batch == BATCHES[0]:
             checked(name, program, inputs, scores)
         versions = checked(name, between_layers, inputs, scores)
-        times = interleaved([training_step(version, inputs) for version in versions.values()], rounds=41)
+        steps = [training_step(version, inputs) for version in versions.values()]
+        # Each runs twice and only the second run counts, or the first in line would warm the caches for all.
+        times = interleaved([step for step in steps for _ in range(2)], rounds=31)[1::2]
         for who, own in zip(versions, times, strict=True):
             scores[who].speedups[batch].append(median(a / b for a, b in zip(times[0], own, strict=True)))
     for who, version in versions.items():
@@ -138,12 +139,16 @@ def main(names):
             f"{geometric_mean(each):.2f}x at batch {n}" for n, each in score.speedups.items()
         )
         more = sum(mine > before for mine, before in zip(score.copied, eager.copied, strict=True))
+        print(f"{who}: geometric mean {score.speedup:.2f}x ({by_batch})")
         print(
-            f"{who}: geometric mean {score.speedup:.2f}x ({by_batch}); "
-            f"copies {sum(score.copied) / sum(eager.copied):.0%} of eager's bytes, and more in {more} programs; "
-            f"wrong in {len(score.wrong)}; other strides or aliasing in {len(score.other_memory)} of {len(names)}"
+            f"  copies {sum(score.copied) / sum(eager.copied):.0%} of eager's bytes, and more in {more} programs"
         )
-    is_met = ours.speedup > theirs.speedup and not (ours.wrong or ours.other_memory)
+        print(f"  returns other strides or aliases in {len(score.other_memory)} of {len(names)} programs")
+        for verb, problems in (("is wrong", score.wrong), ("fails", score.failed)):
+            print(f"  {verb} in {len(problems)}")
+            for name, problem in problems.items():
+                print(f"    {name}: {problem[:80]}")
+    is_met = ours.speedup > theirs.speedup and not (ours.wrong or ours.failed or ours.other_memory)
     print(f"Target, faster than Inductor's passes with no wrong result: {'met' if is_met else 'MISSED'}")
 
 

@@ -38,6 +38,7 @@ def test_a_traced_graph_joins_less_and_copies_no_more(name, grad):
 
     result, story = rewritten(function, inputs)
     before, after = copies(function, *inputs), copies(result.graph_module, *inputs)
+    assert "measured" not in story
     assert result.modified and after.joined == left and after.nbytes <= before.nbytes, story
 
 

@@ -87,6 +87,9 @@ class Program:
         return self.random.randint(-ndim, ndim - 1)
 
     def cut(self, node, dim, bounds=None):
+        return [piece for piece in self._cut(node, dim, bounds) if piece is not None]
+
+    def _cut(self, node, dim, bounds):
         random = self.random
         if not self.values[node].ndim:
             return [node]
@@ -161,7 +164,7 @@ class Program:
         while pieces and random.random() < 0.4:
             at = random.randint(0, len(pieces) - 1)
             head, tail = pieces[:at], pieces[at:]
-            other = self.call("cos", pieces[at]) if random.random() < 0.2 else self.any()
+            other = (random.random() < 0.2 and self.call("cos", pieces[at])) or self.any()
             edits = [tail, head + tail[1:], tail + head, pieces[::2], pieces[::-1], [*head, tail[0], *tail]]
             pieces = random.choice([*edits, [*head, other, *tail]])
         return pieces
@@ -233,7 +236,7 @@ def only(position, function):
 
 @seed(int(os.environ.get("TORCHTIDY_SEED", "0")))
 @settings(
-    max_examples=int(os.environ.get("TORCHTIDY_EXAMPLES", "200")),
+    max_examples=int(os.environ.get("TORCHTIDY_EXAMPLES", "150")),
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),

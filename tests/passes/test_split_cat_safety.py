@@ -108,6 +108,23 @@ def test_sharing_memory_or_other_strides_never_show(function, grad):
     assert_same(function, *tensors((4, 12), grad=grad), applied="split-cat", **ONLY)
 
 
+def other_piece_changed(x):
+    first, second, third = x.sin().tensor_split(3, 1)
+    joined = torch.cat([first, second], 1).sum()
+    return joined + third.mul_(2)
+
+
+def inner_piece_changed(x):
+    first, second = x.sin().hsplit(2)
+    left, right = first.hsplit(2)
+    return left.mul_(2) + right + second.sum()
+
+
+@pytest.mark.parametrize("function", [other_piece_changed, inner_piece_changed])
+def test_the_pieces_of_tensor_split_can_still_be_changed_in_place(function):
+    assert_same(function, *tensors((4, 12)), **ONLY)
+
+
 def test_the_caller_may_change_the_result_or_the_input_before_backward():
     def gradient(function):
         (weight,), x = tensors((4, 12)), torch.ones(4, 12)

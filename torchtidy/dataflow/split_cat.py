@@ -14,6 +14,8 @@ from torchtidy.dataflow.view_runs import JOINS, Join, Run, merge_parts
 from torchtidy.dataflow.view_steps import steps_for
 from torchtidy.dataflow.views import CUTS, SPLITTERS, View, Views, at_most, path, plain, source_of
 
+# Autograd forbids in-place changes to their pieces, but not to those of `tensor_split` and its like.
+_STRICT_SPLITS = frozenset({"chunk", "split", "split_with_sizes", "unbind"})
 _FEWEST_LOOSE_CUTS = 4
 _MOST_LIFTED = 4  # other tensors in a stack that may each need an `unsqueeze`, whatever is merged
 
@@ -94,7 +96,7 @@ def find_recut(graph: Graph) -> list[Recut]:
     covered: set[Op] = set()
     for op in graph.named(*SPLITTERS):
         if op not in covered and op.outputs and source_of(op.output) and (recut := _recut(op, views)):
-            recut.obstacle = _obstacle(graph, recut.ops, [])
+            recut.obstacle = _obstacle(graph, recut.ops, []) or _lost_freedom(graph, recut.ops)
             covered.update(recut.ops)
             found.append(recut)
     return found
@@ -135,6 +137,15 @@ def _obstacle(graph: Graph, ops: Sequence[Op], touched: Iterable[Value]) -> str 
     return f"a piece or its base {verb} by {writers[0].name.removeprefix('python::')} in between"
 
 
+def _lost_freedom(graph: Graph, ops: Sequence[Op]) -> str | None:
+    piece = ops[0].output
+    if not piece.requires_grad or ops[0].name in _STRICT_SPLITS or len(ops) == len(ops[0].outputs) == 1:
+        return None
+    if graph.writers(piece, ops[0]) or any(alias.escapes for alias in graph.aliases(piece)):
+        return "a piece may be changed in place, which autograd would forbid for the pieces of one split"
+    return None
+
+
 def _other_pieces(found: Rejoined, views: Views) -> dict[Value, View]:
     runs = [run for runs in found.runs.values() for run in runs]
     bases = {
@@ -147,9 +158,10 @@ def _other_pieces(found: Rejoined, views: Views) -> dict[Value, View]:
     needed = {run.parts[0] for run in runs if not run.view} | {run.view.base for run in runs if run.view}
     members, others = set(found.ops), {}
     for op in reversed(in_order(bases)):
+        splits = _STRICT_SPLITS if op.output.requires_grad else SPLITTERS
         for value in op.outputs:
             if value in needed or value.escapes or not members.issuperset(value.users):
-                view = views.of(value).get(bases[op]) if op.name in SPLITTERS else None
+                view = views.of(value).get(bases[op]) if op.name in splits else None
                 if (
                     view
                     and value.numel != 0

@@ -185,7 +185,7 @@ def _bypass(match: Unjoined, edit: Editor) -> None:
     for piece, view in inner.items():
         new = take(edit, view)
         edit.replace(piece, edit.call("clone", new) if must_copy else new)
-    edit.note(f"{len(inner)} piece{'s' * (len(inner) > 1)} of a {join.op.name} now come from its inputs")
+    edit.note(f"what is cut from a {join.op.name} of {len(join.parts)} now comes from its inputs")
 
 
 def _gradients_would_differ(match: Unjoined, edit: Editor) -> bool:
