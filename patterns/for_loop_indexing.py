@@ -15,7 +15,7 @@ from torchtidy.dataflow.likeness import Likeness
 from torchtidy.dataflow.regions import describe, in_order
 
 _BATCH = """\
-# Drop the loop and its index, and give the loop's dim to the ops: f(x[i]) becomes f(x), with each dim one further on.
+# Drop the loop and its index: f(x[i]) becomes f(x), with each dim that f names one further on.
 # Nested loops broadcast, as in f(x[:, None], y[None]). Where an op takes no batch, vmap does it:
 results = torch.vmap(one_iteration)(x)"""
 _WHERE = """\
@@ -45,8 +45,8 @@ class ForLoopIndexing(Pattern):
     compute. With gradients it is worse: the backward of each `x[i]` fills a tensor as large as all of `x`, so
     the cost grows with the square of the length.
 
-    A recurrence over `unbind` is as it should be, and is not reported. A saved trace has no dataflow, so there
-    only loops that index are found, not those that iterate.
+    A recurrence over `unbind` is as it should be, and is not reported. A saved trace has no dataflow, so
+    there only loops that index are found, not those that iterate.
 
     ## Example
 
@@ -70,6 +70,9 @@ class ForLoopIndexing(Pattern):
     for x_t in x.unbind(1):
         state = cell(x_t, state)
     ```
+
+    Rows of different lengths are worked on at full length under a mask, and segments of different sizes are
+    reduced by one `index_add`. `optimize` does neither.
     """
 
     slug = "for-loop-indexing"
@@ -93,8 +96,8 @@ def _batchable(loop: IndexingLoop) -> Match:
     selects = [op for group in loop.selects for op in group.ops]
     return match_of(
         loop.lanes,
-        message=f"A loop {'writes' if loop.written else 'reads'} a {describe(loop.largest)} tensor piece by piece, "
-        f"in {count:,} independent iterations{f' of {work}' if work else ''}.",
+        message=f"A loop {'writes' if loop.written else 'reads'} a {describe(loop.largest)} tensor "
+        f"piece by piece, in {count:,} independent iterations{f' of {work}' if work else ''}.",
         fix="\n".join([*fixes[:3], *([_unbind(loop)] if selects and not loop.branches else [])]),
         more=selects,
         site=loop.site,

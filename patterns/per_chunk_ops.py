@@ -53,8 +53,8 @@ class PerChunkOps(Pattern):
             if split not in taken:
                 yield match_of(
                     [lanes],
-                    message=f"{lanes.count:,} pieces of a {describe(split.args['self'])} tensor each go through "
-                    f"{op_names([lanes]) or 'the same step'}.",
+                    message=f"{lanes.count:,} pieces of a {describe(split.args['self'])} tensor each go "
+                    f"through {op_names([lanes]) or 'the same step'}.",
                     fix=fix_for(lanes, _FIX),
                     site=split.site,
                 )

@@ -1,12 +1,21 @@
 from collections.abc import Iterator
 
 from torchtidy.analysis.pattern import Match, Pattern
-from torchtidy.analysis.repeated_work import SYMPTOMS, HandEdit, fix_for, match_of, worth_batching
+from torchtidy.analysis.repeated_work import (
+    BASIS,
+    SYMPTOMS,
+    HandEdit,
+    fix_for,
+    graph_break,
+    match_of,
+    worth_batching,
+)
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.columns import Shared
+from torchtidy.dataflow.graph import Graph
 from torchtidy.dataflow.lane_cost import lane_cost
-from torchtidy.dataflow.likeness import weight_of
 from torchtidy.dataflow.regions import describe
+from torchtidy.dataflow.uneven_linears import UnevenLinears, find_uneven_linears
 
 _STORE = """\
 # In __init__, keep one parameter for all the layers. Old checkpoints need the same stacking.
@@ -50,14 +59,18 @@ class SiblingLinears(Pattern):
     explains = (*SYMPTOMS, "for-loop-indexing", "per-chunk-ops")
 
     def check(self, run: Run) -> Iterator[Match]:
-        for lanes in worth_batching(run.dataflow(), "linears"):
+        graph = run.dataflow()
+        for group in graph.shared(find_uneven_linears):
+            if not group.cost.objection and all(weight.is_parameter for weight in group.parameters[0]):
+                yield _uneven(group, graph)
+        for lanes in worth_batching(graph, "linears"):
             pack = min(lanes.linears, key=lambda pack: pack.ops[0].index)
             first = pack.ops[0]
-            weights = pack.args[weight_of(first) or ""]
+            assert pack.layer is not None
+            source, weights = pack.layer
             stacked = [each.items for each in lanes.stacks if all(value.is_parameter for value in each.items)]
             if not stacked:
                 continue
-            source = pack.args["mat1" if first.name == "addmm" else next(iter(pack.args))]
             inputs = "one input" if isinstance(source.form, Shared) else "inputs of one shape"
             store = _STORE + (_STORE_BIASES if first.args.get("bias") is not None else "")
             yield match_of(
@@ -71,3 +84,22 @@ class SiblingLinears(Pattern):
                 trial="batched_by_hand",
                 details=HandEdit(stacked=stacked),
             )
+
+
+def _uneven(group: UnevenLinears, graph: Graph) -> Match:
+    widths, features = group.widths, group.parameters[0][0].shape[1]
+    bias = "" if len(group.parameters) > 1 else ", bias=False"
+    use = "self.heads(x)" if group.join else "self.heads(x).split(widths, dim=-1)"
+    return Match(
+        message=f"{len(widths):,} linears with {min(widths)} to {max(widths)} outputs run one by one, "
+        "on one input.",
+        fix="# In __init__, keep one layer for all. Old checkpoints need their weights concatenated.\n"
+        f"self.heads = nn.Linear({features}, sum(widths){bias})\n# In forward:\nresults = {use}",
+        ops=group.ops,
+        count=len(widths),
+        modelled_s=group.cost.overhead_s,
+        basis=BASIS,
+        trial="batched_by_hand",
+        details=HandEdit(stacked=group.parameters, widened=group),
+        unreachable=graph_break(group.ops, graph),
+    )

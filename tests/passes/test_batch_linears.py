@@ -37,6 +37,10 @@ def by_matmul(x, *p):
     return torch.stack([(x @ weight + bias).tanh() for weight, bias in layers(p)], 1)
 
 
+def by_einsum(x, *p):
+    return torch.cat([torch.einsum("abi,oi->abo", x, weight) for weight, _ in layers(p)], 1)
+
+
 def two_layers_deep(x, *p):
     return sum(F.linear(F.linear(x, weight).relu(), weight, bias) for weight, bias in layers(p))
 
@@ -46,12 +50,21 @@ def listed(x, *p):
 
 
 @pytest.mark.parametrize(
-    "heads", [on_one_input, on_each_row, on_unrelated_inputs, by_matmul, two_layers_deep, listed]
+    "heads", [on_one_input, on_each_row, on_unrelated_inputs, by_matmul, by_einsum, two_layers_deep, listed]
 )
 def test_siblings_become_one_product(heads):
     inputs = randn(HEADS, 3, 4), *parameters()
     assert_batched(heads, *inputs, by="batch-linears")
     assert_printed_code_agrees(heads, *inputs)
+
+
+@pytest.mark.parametrize("heads", [on_one_input, listed])
+@pytest.mark.parametrize("trained", [True, False])
+def test_siblings_of_many_widths_become_one_product(heads, trained):
+    shapes = [shape for width in (2, 3, 1, 2, 6) for shape in ((width, 4), (width,))]
+    assert_batched(
+        heads, randn(2, 3, 4), *(randn(*shape, grad=trained) for shape in shapes), by="batch-linears"
+    )
 
 
 def test_layers_that_feed_one_another_are_left_alone():
@@ -74,23 +87,24 @@ def test_large_siblings_are_left_alone():
 def test_heads_with_two_loose_results_are_declined():
     def both(x, *p):
         hidden = [F.linear(x, *layer) for layer in layers(p)]
-        return hidden, [each.tanh() for each in hidden]
+        return hidden[0] + hidden[1].exp(), [each.tanh() for each in hidden]
 
     assert_declined(both, randn(3, 4), *parameters(), because="in place of None")
 
 
 class Tasks(nn.Module):
-    def __init__(self):
+    def __init__(self, widths):
         super().__init__()
         torch.manual_seed(0)
-        self.heads = nn.ModuleList(nn.Linear(4, 2) for _ in range(HEADS))
+        self.heads = nn.ModuleList(nn.Linear(4, width) for width in widths)
 
     def forward(self, x):
         return [head(x) for head in self.heads]
 
 
-def test_an_unused_head_keeps_no_gradient_and_adam_leaves_it_alone():
-    plain, fast, x = Tasks(), torchtidy.optimize(Tasks()), randn(3, 4)
+@pytest.mark.parametrize("widths", [[2] * HEADS, [2, 3, 1, 2, 6]])
+def test_an_unused_head_keeps_no_gradient_and_adam_leaves_it_alone(widths):
+    plain, fast, x = Tasks(widths), torchtidy.optimize(Tasks(widths)), randn(3, 4)
     for model in (plain, fast):
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
         for task in (0, 3, 0):

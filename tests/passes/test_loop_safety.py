@@ -61,7 +61,13 @@ def one_left_out(x, ids):
     return [root * (i + 1) if i % 2 else root for i, root in enumerate(roots)]
 
 
+def handed_out_and_summed(x, ids):
+    hidden = [x[i].tanh() for i in range(N)]
+    return hidden, sum(hidden)
+
+
 DECLINES = {
+    handed_out_and_summed: "would lose that gradient",
     running_in_a_buffer: "reads what an earlier one wrote",
     read_while_filled: "also used while it is being filled",
     last_write_wins: "the last write has to win",
@@ -92,6 +98,17 @@ def test_exact_keeps_to_the_same_bits():
     )
 
 
+def test_exact_unbinds_unless_gradients_would_be_added_in_another_order():
+    def recurrence(x, start):
+        for t in range(N):
+            start = (start + x[:3, t]).tanh()
+        return start
+
+    assert rewritten(recurrence, randn(4, N), randn(3), exact=True).modified
+    result = rewritten(lambda x: recurrence(x, (x * x).sum()), randn(4, N), exact=True)
+    assert not result.modified
+
+
 def test_allow_random_draws_for_each_iteration():
     def dropped(x):
         return torch.stack([F.dropout(x[i], 0.5) for i in range(N)])
@@ -118,6 +135,25 @@ def test_a_later_view_and_a_later_write_still_work():
         return columns.view(-1).mul_(2), torch.stack([x[:, k] * 2 for k in range(4)]).view(2, -1)
 
     assert_batched(joined, randn(N, 4), by="vectorize-loop")
+
+
+def test_an_inner_join_is_still_a_copy():
+    def scaled(x, w):
+        result = torch.stack([torch.stack([x[i, j] for j in range(4)]) * w for i in range(N)])
+        x.zero_()
+        return result
+
+    assert_batched(scaled, randn(N, 4, grad=False), randn(4), by="vectorize-loop")
+
+
+def test_on_another_device_constants_go_there():
+    def weighted(x):
+        return sum(x[i * 5 % N] * (i + 2) for i in range(N))
+
+    x = torch.empty(N, 4, device="meta", requires_grad=True)
+    result = rewrite(torch.fx.symbolic_trace(weighted), [x], only=BATCHING)
+    assert "run as one" in result.applied[0].detail
+    assert result.graph_module(x).is_meta
 
 
 def test_an_input_is_written_as_before():

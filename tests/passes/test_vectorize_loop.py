@@ -90,7 +90,7 @@ def two_results(x, w):
 
 def joined_and_listed(x, w):
     hidden = [(row @ w).tanh() for row in x]
-    return torch.cat([h * 2 for h in hidden]), hidden[1], hidden[4]
+    return torch.cat([h * 2 for h in hidden]), hidden[1].exp(), hidden[4].sin()
 
 
 LOOPS = {

@@ -41,7 +41,9 @@ def test_the_pass_is_replayed_on_the_match(name):
     assert replay.timing.after.ops < replay.timing.before.ops
 
 
-@pytest.mark.parametrize("name", ["masked_rows", "pooled_segments", "chunks_with_dropout", "experts"])
+@pytest.mark.parametrize(
+    "name", ["masked_rows", "pooled_segments", "chunks_with_dropout", "experts", "heads_of_many_widths"]
+)
 def test_an_edit_that_goes_further_than_the_pass_is_replayed(name):
     [cause] = causes_of(Program(PROGRAMS[name][1]))
     with at_any_cost():
@@ -55,6 +57,20 @@ def test_the_pass_reaches_the_program_through_dynamo(name):
     with at_any_cost():
         result = assert_same(Program(function), applied=patterns()[slug].fix_pass)
     assert len(result.graph_module.graph.find_nodes(op="call_function", target=torch.softmax)) <= 1
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("index_from_item", "into Python"), ("indices_from_a_list", "tolist"), ("branching", "into Python")],
+)
+def test_a_loop_that_optimize_cannot_reach_says_why(name, reason):
+    [cause] = causes_of(Program(PROGRAMS[name][1]))
+    assert reason in cause.lead.unreachable
+
+
+def test_an_index_that_is_a_tensor_is_within_reach():
+    [cause] = causes_of(Program(PROGRAMS["class_sums"][1]))
+    assert cause.lead.unreachable is None
 
 
 def test_the_fix_uses_the_names_of_the_code():
@@ -105,3 +121,14 @@ def test_a_loop_in_the_users_own_profile():
         cell(x)[0].sum().backward()  # selects too, but inside an op
     [loop] = loops_in(prof)
     assert (loop.count, loop.evidence) == (40, "likely")
+
+
+def test_steps_that_are_nothing_but_the_loop():
+    x, total = torch.randn(40), torch.zeros(())
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(record_shapes=True, schedule=schedule) as prof:
+        for _ in range(4):
+            for i in range(40):
+                total += x[i]
+            prof.step()
+    assert [loop.count for loop in loops_in(prof)] == [40]

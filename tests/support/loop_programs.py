@@ -1,4 +1,4 @@
-"""Repeated work as people write it. Each program is a module, filed under the one pattern that it should show.
+"""Repeated work as people write it. Each program is filed under the one pattern that it should show.
 
 The line that a finding has to point at ends in `# here`.
 """
@@ -30,6 +30,7 @@ class Program(nn.Module):
         self.future = torch.ones(N, N, dtype=torch.bool).triu(1)
         self.linear, self.cell, self.conv = nn.Linear(D, D), nn.GRUCell(D, D), nn.Conv2d(2, 2, 3, padding=1)
         self.heads, self.tails = (nn.ModuleList(nn.Linear(D, D) for _ in range(N)) for _ in range(2))
+        self.tasks = nn.ModuleList(nn.Linear(D, classes) for classes in (4, 7, 5, 4, 9, 6, 4, 8, 4))
         self.norms = nn.ModuleList(nn.LayerNorm(D) for _ in range(N))
 
     def forward(self):
@@ -153,6 +154,27 @@ def gathered(m):
 def python_indices(m):
     labels = [3, 1, 4, 1, 5, 2, 6, 5, 3, 5]
     return torch.stack([m.x[i, label].exp() for i, label in enumerate(labels)])  # here
+
+
+@loop
+def index_from_item(m):
+    return sum(m.x[i].exp()[m.labels[i].item()] for i in range(N))  # here
+
+
+@loop
+def indices_from_a_list(m):
+    counts = torch.zeros(4, D)
+    for label, length in zip(m.labels.tolist(), m.lengths.tolist(), strict=True):
+        counts[label][length] += 1  # here
+    return counts
+
+
+@loop
+def moving_average(m):
+    out, mean = torch.empty(3, N, D), m.sequence[:, 0]
+    for t in range(N):
+        out[:, t] = mean = 0.9 * mean + 0.1 * m.sequence[:, t]  # here
+    return out
 
 
 @loop
@@ -305,6 +327,11 @@ def a_loss_for_each_head(m):
     for head, target in zip(m.heads, m.y, strict=True):
         loss += F.binary_cross_entropy_with_logits(head(m.x[0]), target.detach().sigmoid())  # here
     return loss
+
+
+@siblings
+def heads_of_many_widths(m):
+    return sum(F.cross_entropy(task(m.x), m.labels) for task in m.tasks)  # here
 
 
 @siblings

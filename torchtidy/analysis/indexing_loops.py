@@ -34,7 +34,9 @@ class IndexingLoop:
 
     @property
     def site(self) -> Site:
-        return self.cuts[0].site
+        """The first line that cuts again and again. One before the loop may take a first piece."""
+        counts = Counter(op.site.statement for op in self.cuts for _ in op.outputs)
+        return next((op for op in self.cuts if counts[op.site.statement] > 2), self.cuts[0]).site
 
     @cached_property
     def written(self) -> list[Value]:

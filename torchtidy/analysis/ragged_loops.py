@@ -46,7 +46,8 @@ class RaggedLoop:
             else "takes {} rows of different lengths"
         )
         return Match(
-            message=f"A loop {what.format(f'{self.count:,}')} from a {describe(self.source)} tensor, one at a time.",
+            message=f"A loop {what.format(f'{self.count:,}')} from a {describe(self.source)} tensor, "
+            "one at a time.",
             fix=_SCATTER if self.is_pooling else _MASK,
             ops=self.ops,
             site=self.cuts[0].site,

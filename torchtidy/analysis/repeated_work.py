@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,8 @@ from torchtidy.dataflow.lane_numerics import is_exact, random_op
 from torchtidy.dataflow.lanes import Kind, Lanes, lanes_of_kind
 from torchtidy.dataflow.pieces import READS
 from torchtidy.dataflow.regions import in_order, is_view
+from torchtidy.dataflow.uneven_linears import UnevenLinears, even_linears
+from torchtidy.source import Frame, source_lines
 
 # What shows up once in every iteration, and goes away with the loop.
 SYMPTOMS = (
@@ -24,6 +27,8 @@ SYMPTOMS = (
     "scalar-reads",
     "split-cat",
 )
+_TO_LIST = "resolve_conj"  # the only op that `tolist` calls
+_EXPLICIT_READ = re.compile(r"\.item\(\)|(?<![\w.])int\(")
 BASIS = "A few microseconds for each op that goes away, and the backward of the indexing"
 # Four linears are as likely the gates of a cell, or query, key, value and a gate.
 _FEWEST_LANES = {"loop": 4, "chunks": 4, "linears": 5}
@@ -35,11 +40,12 @@ class HandEdit:
 
     stacked: list[tuple[Value, ...]] = field(default_factory=list)  # parameters that become one
     padded: list[Op] = field(default_factory=list)  # cuts to many lengths, which a mask replaces
+    widened: UnevenLinears | None = None  # layers that become one wide layer
     scattered: Value | None = None  # a tensor whose segments one `index_add` reduces
 
 
 def worth_batching(graph: Graph, kind: Kind) -> Iterator[Lanes]:
-    for lanes in lanes_of_kind(graph, kind):
+    for lanes in even_linears(graph) if kind == "linears" else lanes_of_kind(graph, kind):
         if (
             lanes.count < _FEWEST_LANES[kind]
             or lane_cost(lanes).objection
@@ -85,12 +91,28 @@ def reads_of(lanes: Lanes) -> list[Op]:
 
 
 def graph_break(ops: Sequence[Op], graph: Graph) -> str | None:
-    """Why Dynamo gives no graph for the loop that these ops are in, if it does not."""
-    for op in graph.ops[ops[0].index : ops[-1].index + 1]:
-        is_index = op.name in READS and op.output.users and all(u.name == "select" for u in op.output.users)
-        if (is_read(op) and not is_index) or op.name == "resolve_conj":
-            return "the loop reads tensor values into Python, so Dynamo gives no graph for it"
+    """Why Dynamo gives no lasting graph for the loop that these ops are in, if it does not."""
+    span = graph.ops[ops[0].index : ops[-1].index + 1]
+    reads = [op for op in span if is_read(op) or op.name == _TO_LIST]
+    # `x[t]` reads `t` by itself, and `optimize` sees through that. Only the text tells it from `x[t.item()]`.
+    lines = {op.site.statement for op in reads}
+    if not all(map(_is_index, reads)) or any(_EXPLICIT_READ.search(_text(line)) for line in lines):
+        return "the loop reads tensor values into Python, so Dynamo gives no graph for it"
+    start = ops[0].site.statement
+    for op in graph.named(_TO_LIST):
+        line = op.site.statement
+        if start and line and line.file == start.file and 0 <= start.line - line.line <= 2:
+            return "the loop runs over values from `tolist`, so Dynamo would trace it again in every step"
     return None
+
+
+def _is_index(read: Op) -> bool:
+    users = [user.name for value in read.outputs for user in value.users]
+    return read.name in READS and set(users) == {"select"}
+
+
+def _text(line: Frame | None) -> str:
+    return "".join(source_lines(line.file)[line.line - 1 : line.line]) if line else ""
 
 
 def op_names(group: Sequence[Lanes]) -> str:

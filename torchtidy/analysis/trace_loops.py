@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 
@@ -53,13 +54,15 @@ def find_trace_loops(trace: Trace) -> Iterator[TraceLoop]:
     # One number for the ops from each select to the next, whatever their order.
     weights = np.random.default_rng(0).integers(1 << 40, size=len(host.names))
     gaps = np.add.reduceat(weights[host.name[rows]], selects) + host.thread[rows[selects]]
-    free = np.ones(len(gaps), np.bool_)
+    free, step = np.ones(len(gaps), np.bool_), host.step[rows[selects]]
     for period in range(1, _MOST_SELECTS_PER_ITERATION + 1):
         repeats = (gaps[:-period] == gaps[period:]) & free[:-period] & free[period:]
+        repeats &= step[:-period] == step[period:]
         for first, stop in _runs(repeats, (_FEWEST_ITERATIONS - 2) * period):
             length = int(selects[first + period] - selects[first])
             last = min(stop + period, len(selects) - 1)
-            loop = _confirmed(trace, rows[selects[first] : selects[last] + 1], length, period)
+            own = rows[selects[first] : selects[last] + 1]
+            loop = _confirmed(trace, own[host.step[own] == step[first]], length, period)
             if loop is not None:
                 yield _with_first_iteration(loop, trace, rows, selects[max(first - period, 0) : first + 1])
             free[first : stop + period] = False
@@ -68,7 +71,10 @@ def find_trace_loops(trace: Trace) -> Iterator[TraceLoop]:
 def _with_first_iteration(loop: TraceLoop, trace: Trace, rows: Column, earlier: Column) -> TraceLoop:
     """The first iteration often differs by an op, as where `total = 0` becomes a tensor."""
     start, stop = earlier[0], earlier[-1]
-    if not 0 < stop - start <= len(loop.body) + 2:
+    if (
+        not 0 < stop - start <= len(loop.body) + 2
+        or trace.host.step[rows[start]] != trace.host.step[rows[stop]]
+    ):
         return loop
     first, second = trace.events(rows[[start, stop]])
     if (first.shapes[:1], first.site.statement) != (second.shapes[:1], second.site.statement):
@@ -104,7 +110,7 @@ def _runs(mask: Mask, shortest: int) -> list[tuple[int, int]]:
 
 def _confirmed(trace: Trace, rows: Column, length: int, period: int) -> TraceLoop | None:
     """The loop, unless its selects are on tensors of changing shape or always take the same index."""
-    if length > _MOST_OPS_PER_ITERATION or trace.host.step[rows[0]] != trace.host.step[rows[-1]]:
+    if length > _MOST_OPS_PER_ITERATION:
         return None
     events = trace.events(rows[: length * _SAMPLES])
     selects = [event for event in events if event.name == "aten::select"]
@@ -116,4 +122,4 @@ def _confirmed(trace: Trace, rows: Column, length: int, period: int) -> TraceLoo
         return None
     shape = max((event.shapes[0] for event in selects if event.shapes), key=len, default=None)
     body = [event.name.removeprefix("aten::") for event in events[:length]]
-    return TraceLoop(rows, len(rows) // length + 1, body, shape)
+    return TraceLoop(rows, ceil(len(rows) / length), body, shape)

@@ -18,6 +18,7 @@ from torchtidy.dataflow.pieces import Piece, whole
 
 # Lanes that read one another's values in ever new orders make ever new columns. This many per op is plenty.
 _LANES_PER_OP = 8
+_LAYERS = frozenset({"addmm", "einsum", "linear", "matmul", "mm"})
 
 
 class Shared:
@@ -61,6 +62,15 @@ class Packed:
 
     ops: tuple[Op, ...]
     args: dict[str, Any]  # as in `Op.args`, with a column for each tensor and for numbers that differ
+
+    @property
+    def layer(self) -> tuple[Column, Column] | None:
+        """For an op that applies a matrix as a linear layer does, its input and that matrix."""
+        name, operands = self.ops[0].name, list(columns_in(self.args.values()))
+        if name not in _LAYERS or (name == "einsum" and len(operands) != 2):
+            return None
+        source, weight = operands[1:3] if name == "addmm" else operands[:2]
+        return (source, weight) if weight.first.ndim == 2 else None
 
 
 @dataclass(eq=False)

@@ -80,6 +80,15 @@ def lane_cost(lanes: Lanes) -> LaneCost:
     return LaneCost(overhead_s(lanes.ops, graph) - added_s, copies_s, data_s, largest)
 
 
+def uneven_cost(linears: list[Op], graph: Graph, *, is_joined: bool) -> LaneCost:
+    """Of linears on one input, against one wide linear."""
+    result = linears[0].output
+    weights = sum(graph.hint(op.args["weight"].nbytes) for op in linears)
+    results = sum(graph.hint(op.output.nbytes) for op in linears)
+    copies_s = _pass_s(result, weights) + (0 if is_joined or not result.requires_grad else _WATCHING_S)
+    return LaneCost(overhead_s(linears[2:], graph), copies_s, _pass_s(result, results), max(weights, results))
+
+
 def overhead_s(ops: Iterable[Op], graph: Graph) -> float:
     """What these ops cost apart from their arithmetic."""
     total = 0.0

@@ -35,11 +35,12 @@ def _hazards(lanes: Lanes) -> Iterator[Hazard]:
         yield from _collisions(group)
     yield from _changing_inputs(lanes)
     computed = {op for column in lanes.columns if column not in lanes.joins for op in column.ops}
-    if any(_owner(leaf) in computed for leaf in lanes.leaves):
+    if any(owner(leaf) in computed for leaf in lanes.leaves):
         yield Hazard("the iterations share a result that one of them computes")
 
 
-def _owner(value: Value) -> Op | None:
+def owner(value: Value) -> Op | None:
+    """The op that allocated the value's memory."""
     while value.producer is not None and is_view(value.producer):
         value = value.producer.inputs[0]
     return value.producer

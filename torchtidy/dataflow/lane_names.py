@@ -14,7 +14,7 @@ _CUTS = SPLITS | {"unbind", "select", "narrow"}
 
 
 def source_names(cuts: Iterable[Op], pieces: dict[Value, Piece]) -> dict[Value, str]:
-    """A line that cuts three tensors and names three has named them in that order. Otherwise none is guessed."""
+    """A line that cuts three tensors and names three names them in that order. Else none is guessed."""
     by_line: dict[Frame, dict[Value, None]] = defaultdict(dict)
     for op in cuts:
         if op.site.statement is not None and op.output in pieces:

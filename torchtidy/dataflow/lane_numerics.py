@@ -9,6 +9,7 @@ from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.lanes import Lanes
 from torchtidy.dataflow.regions import CASTS, HALF_PRECISION, MATMULS, RESHAPES, is_view, kind
 
+UNDER_AUTOCAST = "under autocast, batched kernels round differently, by more than float32 results may differ"
 ELEMENTWISE_LOSSES = frozenset(
     {"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
     | {"huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss", "soft_margin_loss"}
@@ -71,13 +72,13 @@ def find_doubt(lanes: Lanes) -> str | None:
     """Why the batched results might not even be close to those of the loop."""
     ops = [pack.ops[0] for pack in lanes.packs if not is_view(pack.ops[0])]
     if any(op.autocast and _has_half(op) and kind(op) not in _EXACT for op in ops):
-        return "under autocast, batched kernels round differently, by more than float32 results may differ"
+        return UNDER_AUTOCAST
     if any(total.dtype in HALF_PRECISION for total in (*_totals(lanes), *_summed_gradients(lanes))):
         return "a sum in half precision depends too much on its order"
     if any(value.requires_grad for value in lanes.loose):
         wild = next((op for op in ops if op.output.requires_grad and kind(op) not in _TAME), None)
         if wild is not None:
-            return f"the results are used one by one, and `{wild.name}` could spread NaN from one that is left out"
+            return f"the results are used one by one, and `{wild.name}` could spread NaN from an unused one"
     return None
 
 

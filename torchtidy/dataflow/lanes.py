@@ -23,7 +23,7 @@ from torchtidy.dataflow.columns import (
 )
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.likeness import Likeness, are_chained, user_depths, weight_of
+from torchtidy.dataflow.likeness import Likeness, are_chained, are_in_layers
 from torchtidy.dataflow.pieces import READS, SPLITS, indexing_ops
 from torchtidy.dataflow.regions import in_order, is_view
 from torchtidy.dataflow.stores import Stores, find_stores
@@ -32,7 +32,6 @@ Kind = Literal["loop", "chunks", "linears"]
 
 # Results that are handed back one by one gain less from batching than those that are joined.
 _MIN_LOOSE_LANES = 4
-_LAYER_DEPTH = 8  # ops in a row, from one layer of a stack to the next
 
 
 class Lanes:
@@ -76,8 +75,7 @@ class Lanes:
     @cached_property
     def linears(self) -> list[Packed]:
         """The packs that apply another weight in each lane."""
-        weights = ((pack, weight_of(pack.ops[0])) for pack in self.packs)
-        return [pack for pack, name in weights if name and _are_siblings(pack.args[name])]
+        return [pack for pack in self.packs if pack.layer and _are_siblings(pack.layer[1])]
 
     @cached_property
     def indexed(self) -> list[tuple[Indexed, list[Value]]]:
@@ -212,13 +210,8 @@ def _alike_results(like: Likeness) -> list[list[Value]]:
 
 
 def _feeds_recurrence(lanes: Lanes) -> bool:
-    if not lanes.roots:
-        return False
-    if lanes.kind != "linears":
-        return are_chained(lanes.roots[0].items, lanes.like)
-    # Such as each decoder layer's keys and values of one memory: they belong to their layers.
-    depths = user_depths(lanes.roots[0].items, lanes.like)
-    return bool(depths) and max(depths) - min(depths) >= _LAYER_DEPTH
+    is_fed = are_in_layers if lanes.kind == "linears" else are_chained
+    return bool(lanes.roots) and is_fed(lanes.roots[0].items, lanes.like)
 
 
 def _merged(found: list[Lanes]) -> Iterator[Lanes]:

@@ -16,7 +16,7 @@ from torchtidy.dataflow.regions import is_view, kind
 
 # A Python number in these may differ from one iteration to the next, as in `x[t] * decay**t`.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
-_WEIGHT_NAMES = {"linear": "weight", "matmul": "other", "mm": "mat2", "addmm": "mat2"}
+_LAYER_DEPTH = 8  # ops in a row, from one layer of a stack to the next
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_"})
 
 
@@ -153,20 +153,20 @@ def first_work(value: Value) -> Op | None:
 
 def are_chained(values: Iterable[Value], like: Likeness) -> bool:
     """Whether the ops that use these values lie ever deeper in the graph, as the steps of a recurrence do."""
-    depths = user_depths(values, like)
+    depths = _user_depths(values, like)
     return len(set(depths)) > max(2, len(depths) // 2)
 
 
-def user_depths(values: Iterable[Value], like: Likeness) -> list[int]:
+def are_in_layers(values: Iterable[Value], like: Likeness) -> bool:
+    """Whether the values go to different layers of a stack, as a decoder's keys of one memory do."""
+    depths = _user_depths(values, like)
+    return bool(depths) and max(depths) - min(depths) >= _LAYER_DEPTH
+
+
+def _user_depths(values: Iterable[Value], like: Likeness) -> list[int]:
     """How deep in the graph each value is first used. A tensor grown by `cat` only collects them."""
     users = (first_work(value) for value in values)
     return [like.depth[op.output] for op in users if op and op.outputs and op.name != "cat"]
-
-
-def weight_of(op: Op) -> str | None:
-    """For an op that applies a matrix as a linear layer does, the name of that argument."""
-    name = _WEIGHT_NAMES.get(op.name)
-    return name if name and op.args[name].ndim == 2 else None
 
 
 def _is_real(argument: Any) -> bool:

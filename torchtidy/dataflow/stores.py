@@ -89,7 +89,7 @@ def find_stores(columns: Columns) -> list[Stores]:
 
 
 def _by_source(stores: list[Store], like: Likeness) -> list[list[Store]]:
-    """Those with alike sources. The rest, such as the states of a recurrence, can still be stacked by shape."""
+    """Those with alike sources. The rest, such as a recurrence's states, can still be stacked by shape."""
     alike, rest = defaultdict(list), defaultdict(list)
     for store in stores:
         alike[like.likeness.get(store.source, type(store.source))].append(store)

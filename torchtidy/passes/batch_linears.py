@@ -3,25 +3,29 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.graph import Graph
-from torchtidy.dataflow.lanes import Lanes, lanes_of_kind
+from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.uneven_linears import UnevenLinears, even_linears, find_uneven_linears
 from torchtidy.passes.base import Case, Pass
 
 if TYPE_CHECKING:
     from torchtidy.passes.editor import Editor
 
+_WIDENING = [shape for width in range(1, 25) for shape in ((width, 64), (width,))]
 
-class BatchLinears(Pass[Lanes]):
+
+class BatchLinears(Pass[Lanes | UnevenLinears]):
     """Runs sibling linear layers as one product, with their weights stacked on each call.
 
     ## Rewrites
 
-    - Linears on one input become one wide linear, and linears on inputs of one shape become one `baddbmm`.
-      `x @ weight` and `addmm` count as linears.
+    - Linears on one input become one wide linear, whatever their widths, and linears on inputs of one shape
+      become one `baddbmm`. At one width, `x @ weight`, `addmm` and `einsum` count as linears too.
     - What the siblings do alike before and after is batched with them, so many small MLPs or attention heads
       become one.
     - The parameters stay where they are. A head whose result goes unused keeps its `None` gradient.
 
-    Stacking the weights once, in the module, gains more: it saves the copy, and gives the optimizer fewer tensors.
+    Stacking the weights once, in the module, gains more: it saves the copy, and autograd and the optimizer
+    have fewer tensors to go through.
 
     ## Declines
 
@@ -35,18 +39,23 @@ class BatchLinears(Pass[Lanes]):
     name = "batch-linears"
     safety = "close"
 
-    def find(self, graph: Graph) -> list[Lanes]:
-        return lanes_of_kind(graph, "linears")
+    def find(self, graph: Graph) -> list[Lanes | UnevenLinears]:
+        return [*graph.shared(find_uneven_linears), *even_linears(graph)]
 
-    def apply(self, match: Lanes, edit: Editor) -> None:
+    def apply(self, match: Lanes | UnevenLinears, edit: Editor) -> None:
         from torchtidy.passes.batching.apply import batch_lanes
+        from torchtidy.passes.batching.widen import widen
 
-        batch_lanes(match, edit)
+        if isinstance(match, Lanes):
+            batch_lanes(match, edit)
+        else:
+            widen(match, edit)
 
     def cases(self) -> list[Case]:
         return [
             Case("8 heads on one input", _on_one_input, ((32, 64), *[(4, 64), (4,)] * 8)),
             Case("64 heads on one input", _on_one_input, ((256, 128), *[(8, 128), (8,)] * 64)),
+            Case("24 heads of 24 widths", _on_one_input, ((32, 64), *_WIDENING)),
             Case("16 series, a layer each", _on_each_row, ((16, 32, 32), *[(12, 32), (12,)] * 16)),
             Case("160 series, a layer each", _on_each_row, ((160, 32, 32), *[(12, 32), (12,)] * 160)),
         ]

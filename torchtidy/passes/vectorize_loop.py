@@ -22,10 +22,10 @@ class VectorizeLoop(Pass[Lanes | Selects]):
       concatenated, summed, written into a tensor or kept in a list.
     - Indices that are read from a tensor, as in `table[ids[i]]`, and counting, as in `m[a[i], b[i]] += 1`.
     - Sliding windows, and Python numbers that change with the iteration, as in `x[t] * decay**t`.
-    - Elementwise ops, reductions, products, linears, norms, convolutions and attention have rules of their
-      own. Any other op runs under `torch.vmap`.
+    - Elementwise ops, reductions, products, linears, norms, convolutions, pools, losses and attention have
+      rules of their own. Any other op runs under `torch.vmap`.
     - Where the iterations cannot be batched, as in a recurrence, their selects become one `unbind`. The
-      backward of a select fills a tensor as large as the whole, so this turns a quadratic cost into a linear one.
+      backward of a select fills a tensor as large as the whole, so a quadratic cost becomes a linear one.
 
     ## Declines
 
@@ -34,8 +34,10 @@ class VectorizeLoop(Pass[Lanes | Selects]):
     - The body draws random numbers, unless `allow_random=True`.
     - Half precision would round differently: products under autocast, and sums over the iterations.
     - Results that need gradients are used one by one, and one that is left out could spread NaN to the rest.
-    - The iterations are large enough to hide their overhead, or batching them needs over 256 MiB in one tensor.
-      Close calls, and bodies that need `vmap`, are timed.
+    - A result that needs a gradient is returned or hooked, and is also used inside the loop.
+    - An op has no rule, and `vmap` would only loop over it.
+    - The iterations are large enough to hide their overhead, or batching them needs over 256 MiB in one
+      tensor. Close calls, and bodies that need `vmap`, are timed.
     """
 
     name = "vectorize-loop"

@@ -14,6 +14,7 @@ from torchtidy.analysis.repeated_work import HandEdit
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.graph import Value
 from torchtidy.dataflow.regions import in_order, outside_inputs
+from torchtidy.dataflow.uneven_linears import UnevenLinears
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import Exercise, exercise_of, module_of
 from torchtidy.estimate.tensors import make_tensor
@@ -33,6 +34,9 @@ def build(run: Run, match: Match) -> Trial:
     if edit.scattered is not None:
         after = [_scatter(edit.scattered, int(match.count or 1), exercise.has_backward)]
         basis += "as one index_add"
+    elif edit.widened is not None:
+        after = [_wide_linear(edit.widened, exercise.has_backward)]
+        basis += "as one wide linear"
     else:
         after = [_batched(run, match, edit)]
         basis += "batched at full length" if edit.padded else "batched"
@@ -73,6 +77,20 @@ def _training(exercise: Exercise, module: fx.GraphModule, edit: HandEdit) -> Cal
         torch.autograd.backward(results, [torch.ones_like(result) for result in results])
         for tensor in exercise.inputs:
             tensor.grad = None
+
+    return call
+
+
+def _wide_linear(group: UnevenLinears, has_backward: bool) -> Callable[[], object]:
+    source, widths = group.linears[0].args["input"], group.widths
+    rows = make_tensor(source).requires_grad_(has_backward and source.requires_grad)
+    joined = [torch.cat([make_tensor(value) for value in values]) for values in group.parameters]
+    leaves = [tensor.requires_grad_(has_backward) for tensor in joined] + [rows] * rows.requires_grad
+
+    def call() -> object:
+        wide = torch.nn.functional.linear(rows, *joined)
+        results = [wide] if group.join else wide.split(widths, -1)
+        return has_backward and torch.autograd.grad(results, leaves, [torch.ones_like(r) for r in results])
 
     return call
 

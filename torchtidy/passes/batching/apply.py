@@ -14,7 +14,7 @@ from torchtidy.dataflow.stores import Stores
 from torchtidy.passes.base import Declined, NotFaster
 from torchtidy.passes.batching.emitter import Emitter
 from torchtidy.passes.batching.indexing import Spread
-from torchtidy.passes.batching.runtime import stack_watched, unbind_watched
+from torchtidy.passes.batching.runtime import join_watched, part_watched
 from torchtidy.passes.batching.shapes import Batch, aligned, cast, constant, expand, on_device, reshape
 from torchtidy.passes.editor import Editor
 
@@ -28,6 +28,8 @@ def batch_lanes(lanes: Lanes, edit: Editor) -> None:
         raise NotFaster(cost.objection)
     if doubt := find_doubt(lanes):
         raise Declined(doubt)
+    if _bypasses_a_result(lanes, edit):
+        raise Declined("a result is both handed out and used in the loop, and would lose that gradient")
     if (draw := random_op(lanes)) and not edit.allow_random:
         raise Declined(f"`{draw.name}` would draw other random numbers; allow_random=True permits that")
     if not is_exact(lanes):
@@ -40,6 +42,17 @@ def batch_lanes(lanes: Lanes, edit: Editor) -> None:
     needs_copies = not edit.returned.isdisjoint(lanes.loose)
     if can_measure and (vmapped or needs_copies or not cost.is_sure_gain):
         edit.require_faster()
+
+
+def _bypasses_a_result(lanes: Lanes, edit: Editor) -> bool:
+    """Whoever holds a tensor may hook it or ask for its gradient, which batched users would pass by."""
+    own, ends = {*lanes.body, *lanes.indexing}, {column.first for column in lanes.joins}
+    return any(
+        value in edit.returned or any(user.opaque for user in value.users)
+        for op in own
+        for value in op.outputs
+        if value.requires_grad and value not in ends and not own.isdisjoint(value.users)
+    )
 
 
 class _Rewrite:
@@ -96,7 +109,7 @@ class _Rewrite:
         self.emitter.prepare([column])
         batch = self.emitter.batches[column].value
         if witness is not None and batch.requires_grad:
-            results = self.edit.function(unbind_watched, batch, witness)
+            results = self.edit.function(part_watched, batch, witness)
         else:
             results = self.edit.call_many("unbind.int", batch)
         for old, new in zip(column.items, results, strict=True):
@@ -105,7 +118,7 @@ class _Rewrite:
                 self.edit.replace(old, new)
 
     def _watch_operands(self) -> Value | None:
-        """Results that are handed out one by one may go unused, and their own operands then get no gradient."""
+        """Results handed out one by one may go unused, and their own operands then get no gradient."""
         lanes, stacks = self.lanes, self.lanes.watched
         if not stacks:
             return None
@@ -116,7 +129,7 @@ class _Rewrite:
         one_to_one = all(len(column.items) == lanes.count for column in (*stacks, *lanes.loose_columns))
         if len(lanes.loose_columns) + len(lanes.joins) + len(lanes.stores) > 1 or reordered or not one_to_one:
             raise Declined("a result that goes unused would give its weights zero gradients in place of None")
-        *values, witness = self.edit.function(stack_watched, *(list(column.items) for column in stacks))
+        *values, witness = self.edit.function(join_watched, *(list(column.items) for column in stacks))
         self.emitter.batches.update(zip(stacks, map(Batch, values), strict=True))
         return witness
 

@@ -7,6 +7,7 @@ from typing import Any
 from torchtidy.dataflow.columns import Column, Indexed, Joined, Numbers, Packed, Shared, in_dependency_order
 from torchtidy.dataflow.graph import Op, Size, Value
 from torchtidy.dataflow.joins import Join
+from torchtidy.dataflow.lane_hazards import owner
 from torchtidy.passes.base import Declined
 from torchtidy.passes.batching import layer_rules, loss_rules  # noqa: F401 (they register rules)
 from torchtidy.passes.batching.indexing import Spread, spread
@@ -42,7 +43,7 @@ class Emitter:
                 self.batches[column] = Batch(self._emit(column))
 
     def operand(self, column: Column, like: Value) -> Any:
-        """A prepared column, as a `Batch` or as what all lanes share. Numbers get the type to be used on `like`."""
+        """A prepared column, as a `Batch` or as what all lanes share. Numbers get a dtype to suit `like`."""
         if isinstance(column.form, Shared):
             return column.first
         if isinstance(column.form, Numbers):
@@ -78,6 +79,9 @@ class Emitter:
             value = self.spread(form, source if form.rows is None else source.value).gather(self.edit, count)
         elif isinstance(form, Joined):
             value = self.join(form, (count,))
+            if owner(value) not in self.edit.edits.emitted:
+                # The join was a copy, which backward can still read when its source has changed.
+                value = self.edit.call("clone", value)
         elif isinstance(form, Packed):
             if form not in self._packs:
                 self._packs[form] = self._pack(form)

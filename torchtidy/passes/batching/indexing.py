@@ -1,4 +1,4 @@
-"""All the pieces that a loop takes from a tensor, as one view where they form a grid and one index otherwise."""
+"""All the pieces that a loop takes from a tensor: one view where they form a grid, else one index."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

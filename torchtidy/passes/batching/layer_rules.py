@@ -160,6 +160,6 @@ def _by_sample(edit: Editor, op: Op, args: Arguments) -> Result:
 
 
 def _place_in_memory(edit: Editor, batch: Batch, kept: int) -> int:
-    """Where the lanes lie among the dims before the last `kept`. An op that needs dense rows then copies nothing."""
+    """Where the lanes lie among the dims before the last `kept`. Put there, dense rows need no copy."""
     lanes, *others = (edit.graph.hint(stride) for stride in batch.value.stride[: batch.value.ndim - kept])
     return sum(stride > lanes for stride in others)

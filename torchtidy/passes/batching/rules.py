@@ -1,4 +1,4 @@
-"""How to run an op for all lanes at once. A rule returns None for what it does not cover, and `vmap` takes that."""
+"""How to run an op for all lanes at once. Where a rule returns None, `vmap` takes over."""
 
 from collections.abc import Callable
 from math import prod
@@ -30,41 +30,16 @@ Rule = Callable[[Editor, Op, Arguments], Result]
 RULES: dict[str, Rule] = {}
 
 # Elementwise, though not tagged so in every version of torch.
-_ELEMENTWISE = frozenset(
-    [
-        "__and__",
-        "__or__",
-        "__xor__",
-        "celu",
-        "clamp",
-        "clip",
-        "elu",
-        "floor_divide",
-        "gelu",
-        "hardsigmoid",
-        "hardswish",
-        "hardtanh",
-        "leaky_relu",
-        "log_sigmoid",
-        "masked_fill",
-        "mish",
-        "relu",
-        "relu6",
-        "rsub",
-        "selu",
-        "silu",
-        "softplus",
-        "square",
-        "threshold",
-        "where",
-    ]
+_ELEMENTWISE = (
+    "__and__ __or__ __xor__ celu clamp clip elu floor_divide gelu hardsigmoid hardswish hardtanh "
+    "leaky_relu log_sigmoid masked_fill mish relu relu6 rsub selu silu softplus square threshold where"
 )
 _ALONG_DIMS = (
-    "all amax amin any argmax argmin argsort count_nonzero cummax cummin cumprod cumsum glu linalg_vector_norm "
-    "log_softmax logcumsumexp logsumexp max mean min nanmean nansum norm prod softmax sort std std_mean sum topk "
-    "var var_mean"
+    "all amax amin any argmax argmin argsort count_nonzero cummax cummin cumprod cumsum flip glu "
+    "index_select linalg_vector_norm log_softmax logcumsumexp logsumexp max mean min nanmean nansum "
+    "narrow norm prod roll select slice softmax sort std std_mean sum topk var var_mean"
 )
-# For a reduction of a whole tensor, the op that does the same along one dim. `amax` shares out ties as `max` does.
+# For a reduction of a whole tensor, its form along one dim. `amax` shares out ties as `max` does.
 _ALONG_ONE_DIM = {"max": "amax", "min": "amin", "sum": "sum.dim_IntList", "prod": "prod.dim_int"} | {
     name: f"{name}.dim" for name in ("all", "any", "mean")
 }
@@ -83,7 +58,7 @@ def rule_for(op: Op) -> Rule | None:
     if name in RULES:
         return RULES[name]
     tagged = "::" not in name and torch.Tag.pointwise in operator_for(op.name, op.overload).tags
-    return elementwise if not op.random and (tagged or kind(op) in _ELEMENTWISE) else None
+    return elementwise if not op.random and (tagged or kind(op) in _ELEMENTWISE.split()) else None
 
 
 def functional_name(op: Op) -> str:
@@ -136,7 +111,7 @@ def elementwise(edit: Editor, op: Op, args: Arguments) -> Result:
 
 
 def _promoted(op: Op, args: Arguments) -> str | None:
-    """The dtype to compute in, where it would change: 0-d tensors count for less in promotion than their batch."""
+    """The dtype to compute in, where it would change: in promotion, 0-d tensors count less than a batch."""
     operands = [value for value in op.inputs if value.dtype != "bool"]
     batches_scalars = any(isinstance(given, Batch) and not given.shape for given in args.values())
     if not batches_scalars or len({value.dtype for value in operands}) < 2:
@@ -196,7 +171,7 @@ def _transpose(edit: Editor, op: Op, args: Arguments) -> Result:
     return permute(edit, args["self"].value, [0, *(dim + 1 for dim in permutation(op))])
 
 
-@rule(*_ALONG_DIMS.split(), "flip", "index_select", "narrow", "roll", "select", "slice")
+@rule(*_ALONG_DIMS.split())
 def _along_dims(edit: Editor, op: Op, args: Arguments) -> Result:
     if "other" in args:  # `max` and `min` of two tensors
         return elementwise(edit, op, args)

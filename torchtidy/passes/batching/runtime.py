@@ -39,61 +39,70 @@ class Vmapped:
         return function(*positional, **keywords)
 
 
-def stack_watched(*groups: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
-    """Stack each group of operands so that a lane whose result gets no gradient leaves its operands with None.
+def join_watched(*groups: Sequence[torch.Tensor], stacked: bool = True) -> tuple[torch.Tensor, ...]:
+    """Stack or concatenate each group, so that a lane whose result gets no gradient leaves its own at None.
 
-    A plain `stack` would give them zeros, on which an optimizer still decays weights and applies momentum. The
-    last tensor returned is a witness to hand to `unbind_watched`: its gradient says which lanes had one.
+    A plain join would give them zeros, on which an optimizer still decays weights and applies momentum. The
+    last tensor returned is a witness to hand to `part_watched`: its gradient says which lanes had one.
     """
-    return tuple(_Stack.apply(len(groups[0]), *(tensor for group in groups for tensor in group)))
+    return tuple(_Join.apply(len(groups[0]), stacked, *(tensor for group in groups for tensor in group)))
 
 
-def unbind_watched(batch: torch.Tensor, witness: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    return tuple(_Unbind.apply(batch, witness))
+def part_watched(
+    batch: torch.Tensor, witness: torch.Tensor, widths: list[int] | None = None
+) -> tuple[torch.Tensor, ...]:
+    """Copies of the lanes: of the first dim's entries, or with `widths`, of those parts of the last dim."""
+    return tuple(_Part.apply(batch, witness, widths))
 
 
-class _Stack(torch.autograd.Function):
+class _Join(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(count: int, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        stacks = [torch.stack(tensors[start : start + count]) for start in range(0, len(tensors), count)]
-        return (*stacks, torch.zeros(count, device="cpu"))
+    def forward(count: int, stacked: bool, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        groups = (tensors[start : start + count] for start in range(0, len(tensors), count))
+        return (*map(torch.stack if stacked else torch.cat, groups), torch.zeros(count, device="cpu"))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.count = inputs[0]
+        ctx.count, stacked, *tensors = inputs
+        ctx.lengths = None if stacked else [len(tensor) for tensor in tensors[: ctx.count]]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        *stacks, witness = gradients
+        *joined, witness = gradients
         # A compiler traces with tensors that have no values, and gives unused outputs zeros in any case.
         used = witness.tolist() if type(witness) is torch.Tensor else [True] * ctx.count
-        lanes = ([None] * ctx.count if stack is None else stack.contiguous().unbind() for stack in stacks)
-        return (
-            None,
-            *(lane if wanted else None for group in lanes for lane, wanted in zip(group, used, strict=True)),
-        )
+        results: list[torch.Tensor | None] = [None, None]
+        for gradient in joined:
+            if gradient is None:
+                results += [None] * ctx.count
+                continue
+            dense = gradient.contiguous()  # or each parameter would copy its own part
+            lanes = dense.unbind() if ctx.lengths is None else dense.split(ctx.lengths)
+            results += (lane if wanted else None for lane, wanted in zip(lanes, used, strict=True))
+        return tuple(results)
 
 
-class _Unbind(torch.autograd.Function):
+class _Part(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(batch: torch.Tensor, witness: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.unbind_copy(batch))
+    def forward(batch: torch.Tensor, witness: torch.Tensor, widths: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.split_with_sizes_copy(batch, widths, -1) if widths else torch.unbind_copy(batch))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.widths, ctx.shapes = inputs[2], [lane.shape for lane in output]
         ctx.set_materialize_grads(False)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         given = next((gradient for gradient in gradients if gradient is not None), None)
         if given is None:
-            return None, None
-        zeros = torch.zeros_like(given)
-        batch = torch.stack([zeros if gradient is None else gradient for gradient in gradients])
-        used = [float(gradient is not None) for gradient in gradients]
-        return batch, torch.tensor(used, device="cpu")
+            return None, None, None
+        pairs = zip(gradients, ctx.shapes, strict=True)
+        lanes = [given.new_zeros(shape) if gradient is None else gradient for gradient, shape in pairs]
+        used = torch.tensor([float(gradient is not None) for gradient in gradients], device="cpu")
+        return torch.cat(lanes, -1) if ctx.widths else torch.stack(lanes), used, None

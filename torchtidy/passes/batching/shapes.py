@@ -11,7 +11,7 @@ from torchtidy.passes.spelling import LITERAL
 
 @dataclass(frozen=True)
 class Batch:
-    """A tensor with the lanes in its first dim. An operand that is not wrapped so is the same in every lane."""
+    """A tensor with the lanes in its first dim. An operand not wrapped so is the same in every lane."""
 
     value: Value
 
@@ -54,7 +54,7 @@ def move_dim(edit: Editor, value: Value, source: int, destination: int) -> Value
 
 
 def stack(edit: Editor, values: Sequence[Value]) -> Value:
-    """Through `cat` and a view, whose backward gives each weight a dense gradient that it can keep uncopied."""
+    """Through `cat` and a view, whose backward gives each weight a dense gradient to keep uncopied."""
     if not values[0].ndim or not values[0].is_parameter:
         return edit.call("stack", list(values))
     return reshape(edit, edit.call("cat", list(values)), (len(values), *values[0].shape))

@@ -1,5 +1,6 @@
 """Gives all the pieces that a loop takes from a tensor with one op."""
 
+from torchtidy.dataflow.regions import sole_reader
 from torchtidy.dataflow.selects import Selects
 from torchtidy.passes.base import Declined
 from torchtidy.passes.editor import Editor
@@ -9,9 +10,8 @@ def unbind_selects(selects: Selects, edit: Editor) -> None:
     source, span = selects.source, selects.span
     if edit.graph.writers(source, selects.ops[0]):
         raise Declined("the tensor is changed in place, which autograd forbids once it has been unbound")
-    others = set(source.users).difference(selects.ops)
-    if source.requires_grad and (len(others) > 1 or len(set(selects.starts)) < len(selects.starts)):
-        edit.inexact()  # the gradients are added in another order
+    if source.requires_grad and _reorders_gradients(selects):
+        edit.inexact()
     edit.before(selects.ops[0])
     end = span[-1] + selects.pitch
     if (span.start, end) != (0, source.shape[selects.dim]):
@@ -23,3 +23,16 @@ def unbind_selects(selects: Selects, edit: Editor) -> None:
     for op, start in zip(selects.ops, selects.starts, strict=True):
         edit.replace(op.output, pieces[span.index(start)])
     edit.note(f"{len(selects.ops)} pieces come from one {'unbind' if selects.width is None else 'split'}")
+
+
+def _reorders_gradients(selects: Selects) -> bool:
+    """Whether an element's gradient may have three terms or more, whose order then shows in its last bit."""
+    ops = selects.ops
+    while len(sources := {op.inputs[0] for op in ops}) > 1:  # as in `x[:4, t]`, which slices each time
+        ops = [value.producer for value in sources if value.producer and sole_reader(value)]
+        if len(ops) < len(selects.ops):
+            return True
+    [source] = sources
+    others = sum(user.inputs.count(source) for user in set(source.users).difference(ops))
+    is_shared = source.escapes or source.producer is None
+    return others + is_shared > 1 or len(set(selects.starts)) < len(selects.starts)
