@@ -8,6 +8,8 @@ from torch.profiler import profile, schedule
 
 import torchtidy
 from tests.support.scripts import slugs_in
+from torchtidy.analysis.run import Run
+from torchtidy.capture.foreign import trace_of
 
 ROWS = torch.ones(64, 8)
 
@@ -58,3 +60,17 @@ def test_a_profiler_with_nothing_to_give_is_explained():
         torchtidy.analyze(prof)
     with prof, pytest.raises(torchtidy.TorchtidyError, match="still recording"):
         torchtidy.analyze(prof)
+
+
+def test_a_closure_is_not_the_optimizers_work():
+    weight = torch.ones(8, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with profile(record_shapes=True) as prof:
+        optimizer.step(lambda: (step() * weight).sum().backward())
+    assert slugs_in(torchtidy.analyze(prof).to_dict()) == ["for-loop-indexing"]
+    trace = trace_of(prof)
+    (update,) = trace.named("aten::add_")
+    phases = Run(trace).timeline.host_phases
+    assert phases["forward"].total > 0 < phases["backward"].total
+    assert phases["optimizer"].start[0] > trace.named("aten::stack")[0].end
+    assert phases["optimizer"].end[-1] >= update.end

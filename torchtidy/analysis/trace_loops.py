@@ -12,7 +12,7 @@ from torchtidy.analysis.run import Run
 from torchtidy.estimate.timeline import removing, saving_s
 from torchtidy.trace.columns import Column, Mask
 from torchtidy.trace.trace import Trace
-from torchtidy.trace.vocabulary import COMPILED, LOADER, OPTIMIZER, real_ops
+from torchtidy.trace.vocabulary import COMPILED, LOADER, optimizer_spans, real_ops
 
 _FEWEST_ITERATIONS = 16
 _MOST_SELECTS_PER_ITERATION = 8
@@ -44,7 +44,9 @@ def find_trace_loops(trace: Trace) -> Iterator[TraceLoop]:
     is_select = host.named("aten::select")
     if is_select.sum() < _FEWEST_ITERATIONS:
         return
-    not_ours = host.where(lambda name: LOADER.match(name) or OPTIMIZER.match(name) or COMPILED.match(name))
+    not_ours = host.where(lambda name: LOADER.match(name) or COMPILED.match(name))
+    updates, starts = optimizer_spans(host)
+    not_ours[updates[starts == host.start[updates]]] = True  # but for those that ran a closure
     outermost = host.outermost(real_ops(host) | not_ours)
     # Rounded timestamps can put a select's own `as_strided` beside it.
     rows = np.flatnonzero(outermost & host.matching(r"^(?!aten::as_strided$).*::"))

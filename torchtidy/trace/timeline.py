@@ -102,7 +102,7 @@ class Timeline:
         claims = {
             "data": self._host_time(host.matching(vocabulary.LOADER)),
             "communication": self.host_communication,
-            "optimizer": self._host_time(host.matching(vocabulary.OPTIMIZER)),
+            "optimizer": self._optimizer_time(),
             "backward": self._host_time(host.is_backward_node),
             "forward": self._in_ops,
         }
@@ -143,7 +143,7 @@ class Timeline:
             "syncs": Intervals.union(self.sync_shadows.start, self.sync_shadows.end)
             | self._host_time(read_ops),
             "preparing input": starved.pick(~short & feeds_upload),
-            "optimizer": self._host_time(host.matching(vocabulary.OPTIMIZER)),
+            "optimizer": self._optimizer_time(),
             "launching kernels": starved.pick(short),
             "host ops": self._in_ops,
         }
@@ -224,6 +224,10 @@ class Timeline:
         host = self.trace.host
         compiled = host.matching(vocabulary.COMPILED)
         return self._host_time(host.outermost(vocabulary.real_ops(host) | compiled))
+
+    def _optimizer_time(self) -> Intervals:
+        rows, starts = vocabulary.optimizer_spans(self.trace.host)
+        return Intervals.union(starts, self.trace.host.end[rows])
 
     def _host_time(self, rows: Mask | Column) -> Intervals:
         return Intervals.of(self.trace.host, rows)

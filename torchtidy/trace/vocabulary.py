@@ -2,7 +2,9 @@
 
 import re
 
-from torchtidy.trace.columns import OP, RUNTIME, HostColumns, Mask
+import numpy as np
+
+from torchtidy.trace.columns import OP, RUNTIME, Column, HostColumns, Mask
 
 LOADER = re.compile(r"^enumerate\(DataLoader\)#|^enumerate\(DataPipe\)#")
 OPTIMIZER = re.compile(r"^Optimizer\.(?:step|zero_grad)#")
@@ -38,3 +40,11 @@ def real_ops(host: HostColumns) -> Mask:
     is_op = (host.kind == OP) & host.where(lambda name: "::" in name)
     real: Mask = is_op | (host.kind == RUNTIME) | host.is_backward_node
     return real
+
+
+def optimizer_spans(host: HostColumns) -> tuple[Column, Column]:
+    """Their rows, and where each one's own work starts: after the backward of a closure, as in Lightning."""
+    rows = np.flatnonzero(host.matching(OPTIMIZER))
+    ends = np.sort(host.end[host.is_backward_node])
+    latest = np.append(np.iinfo(np.int64).min, ends)[ends.searchsorted(host.end[rows], "right")]
+    return rows, np.maximum(host.start[rows], latest)
