@@ -147,7 +147,8 @@ def _in_trace(run: Run) -> Iterator[Match]:
     for loops in by_place.values():
         rows = np.concatenate([loop.rows for loop in loops])
         longest = max(loops, key=lambda loop: loop.iterations)
-        shape = f"a {'×'.join(map(str, longest.shape))}" if longest.shape else "a"
+        sizes = longest.shape or []
+        shape = f"a {'×'.join(map(str, sizes))}{'-element' * (len(sizes) == 1)}".rstrip()
         work = ", ".join(f"`{name}`" for name in list(dict.fromkeys(longest.body))[:5])
         yield Match(
             message=f"A loop indexes {shape} tensor again and again, with {work} in each iteration.",

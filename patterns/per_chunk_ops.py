@@ -35,6 +35,8 @@ class PerChunkOps(Pattern):
     ```python
     x = F.layer_norm(x.unflatten(1, (-1, 32)), (32,)).tanh().flatten(1)
     ```
+
+    Pieces of many sizes that are each summed or averaged become one `index_add`. `optimize` leaves those.
     """
 
     slug = "per-chunk-ops"

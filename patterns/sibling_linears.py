@@ -50,6 +50,8 @@ class SiblingLinears(Pattern):
     ```python
     y = torch.baddbmm(self.biases[:, None], x, self.weights.mT)
     ```
+
+    Layers on one input, of any widths, become one `nn.Linear` whose result is split.
     """
 
     slug = "sibling-linears"

@@ -32,7 +32,10 @@ def test_one_cause_is_one_finding_at_its_line(name):
     assert all(cause.lead.site.statement.line in program.marked_lines for cause in causes)
 
 
-@pytest.mark.parametrize("name", ["class_sums", "one_hot_by_hand", "recurrent_cell", "discounted_returns"])
+@pytest.mark.parametrize(
+    "name",
+    ["class_sums", "one_hot_by_hand", "recurrent_cell", "results_read_into_python", "discounted_returns"],
+)
 def test_the_pass_is_replayed_on_the_match(name):
     [cause] = causes_of(Program(PROGRAMS[name][1]))
     with at_any_cost():

@@ -157,6 +157,11 @@ def python_indices(m):
 
 
 @loop
+def results_read_into_python(m):
+    return torch.tensor([torch.dot(m.x[i], m.y[i]).abs().item() for i in range(N)])  # here
+
+
+@loop
 def index_from_item(m):
     return sum(m.x[i].exp()[m.labels[i].item()] for i in range(N))  # here
 

@@ -56,7 +56,8 @@ def _concatenation(op: Op, like: Likeness) -> Join:
 
 
 def _running_sum(last: Op, like: Likeness) -> Join:
-    ops, terms, negated = [last], [], []
+    terms: list[Any] = []
+    ops, negated = [last], []
     while True:
         op = ops[-1]
         total, term = op.args["self"], op.args["other"]
@@ -84,8 +85,8 @@ def _recent(terms: list[Any], like: Likeness) -> list[Hashable]:
     return [like.likeness[term] for term in terms[-4:] if isinstance(term, Value)]
 
 
-def _likeness(term: Any, like: Likeness) -> Hashable:
-    return like.likeness[term] if isinstance(term, Value) else type(term)
+def _likeness(term: Any, like: Likeness) -> int | str:
+    return like.likeness[term] if isinstance(term, Value) else type(term).__name__
 
 
 def _is_addition(op: Op, like: Likeness) -> bool:

@@ -244,7 +244,7 @@ def _overlap(form: Indexed) -> bool:
     """Whether the pieces are sliding windows."""
     for dim in form.varying_dims:
         first, second = (piece.axes[dim] for piece in form.pieces[:2])
-        if all(isinstance(size, int) for size in (first.start, second.start, first.length)):
+        if isinstance(first.length, int) and isinstance(first.start, int) and isinstance(second.start, int):
             return bool(0 < second.start - first.start < first.length * first.step)
     return False
 

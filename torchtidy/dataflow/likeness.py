@@ -93,7 +93,7 @@ class Likeness:
         inputs = op.inputs
         state = (op.name, op.overload, op.grad_enabled, op.autocast)
         varying = "other" if kind(op) in ARITHMETIC else None
-        alike = tuple(
+        alike: Any = tuple(
             type(argument) if name == varying and _is_real(argument) else _key(argument, self.likeness.get)
             for name, argument in op.args.items()
         )

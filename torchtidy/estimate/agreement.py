@@ -8,6 +8,7 @@ from torch import fx
 
 from torchtidy.estimate.subgraph import Exercise
 from torchtidy.passes.equivalence import Observation, difference, observe, tensor_difference
+from torchtidy.passes.metadata import mapped
 
 
 class Disagreement(Exception):
@@ -34,7 +35,9 @@ def agreement(before: fx.GraphModule, after: fx.GraphModule, exercise: Exercise)
 def _observed(module: fx.GraphModule, exercise: Exercise) -> Observation:
     def call(*inputs: Any) -> Any:
         with torch.set_grad_enabled(exercise.grad_enabled), exercise.modes():
-            return module(*inputs)
+            outputs = module(*inputs)
+        # What `item` read is as close as the tensor that it came from, and no closer.
+        return mapped(outputs, lambda output: torch.tensor(output) if isinstance(output, float) else output)
 
     return observe(call, exercise.inputs)
 

@@ -71,5 +71,5 @@ def _on_one_input(features: Any, *parameters: Any) -> Any:
 def _on_each_row(series: Any, *parameters: Any) -> Any:
     import torch
 
-    layers = zip(series, parameters[::2], parameters[1::2], strict=True)
+    layers = zip(series.unbind(), parameters[::2], parameters[1::2], strict=True)
     return torch.stack([torch.nn.functional.linear(*layer) for layer in layers])

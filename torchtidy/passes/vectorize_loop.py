@@ -1,11 +1,9 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.graph import Graph
-from torchtidy.dataflow.lane_cost import lane_cost
-from torchtidy.dataflow.lanes import Lanes, find_lanes, lanes_of_kind
+from torchtidy.dataflow.lanes import Lanes, lanes_of_kind
 from torchtidy.dataflow.selects import Selects, find_selects
 from torchtidy.passes.base import Case, Pass
 
@@ -43,16 +41,9 @@ class VectorizeLoop(Pass[Lanes | Selects]):
     name = "vectorize-loop"
     safety = "close"
 
-    def find(self, graph: Graph) -> Iterator[Lanes | Selects]:
-        yield from lanes_of_kind(graph, "loop")
-        # Only where nothing better applies: these overlap with the lanes that use them.
-        elsewhere = {
-            op
-            for lanes in graph.shared(find_lanes)
-            if lanes.kind != "loop" and lane_cost(lanes).is_sure_gain and not lanes.stores
-            for op in lanes.indexing
-        }
-        yield from (selects for selects in graph.shared(find_selects) if selects.ops[0] not in elsewhere)
+    def find(self, graph: Graph) -> list[Lanes | Selects]:
+        # Selects come last, and are passed over where their lanes were batched.
+        return [*lanes_of_kind(graph, "loop"), *graph.shared(find_selects)]
 
     def apply(self, match: Lanes | Selects, edit: Editor) -> None:
         from torchtidy.passes.batching.apply import batch_lanes
@@ -83,9 +74,8 @@ def _summed_loss(guess: Any, truth: Any) -> Any:
 def _distances(points: Any, centres: Any) -> Any:
     import torch
 
-    return torch.stack(
-        [torch.stack([(point - centre).abs().sum() for centre in centres]) for point in points]
-    )
+    points, centres = points.unbind(), centres.unbind()
+    return torch.stack([torch.stack([(a - b).abs().sum() for b in centres]) for a in points])
 
 
 def _filled(rows: Any, weight: Any) -> Any:

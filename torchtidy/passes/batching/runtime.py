@@ -90,7 +90,9 @@ class _Part(torch.autograd.Function):
 
     @staticmethod
     def forward(batch: torch.Tensor, witness: torch.Tensor, widths: Any) -> tuple[torch.Tensor, ...]:
-        return tuple(torch.split_with_sizes_copy(batch, widths, -1) if widths else torch.unbind_copy(batch))
+        if widths:
+            return tuple(torch.ops.aten.split_with_sizes_copy(batch, widths, -1))
+        return tuple(torch.ops.aten.unbind_copy(batch))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
