@@ -140,9 +140,8 @@ def main(names):
         )
         more = sum(mine > before for mine, before in zip(score.copied, eager.copied, strict=True))
         print(f"{who}: geometric mean {score.speedup:.2f}x ({by_batch})")
-        print(
-            f"  copies {sum(score.copied) / sum(eager.copied):.0%} of eager's bytes, and more in {more} programs"
-        )
+        share = sum(score.copied) / sum(eager.copied)
+        print(f"  copies {share:.0%} of eager's bytes, and more in {more} programs")
         print(f"  returns other strides or aliases in {len(score.other_memory)} of {len(names)} programs")
         for verb, problems in (("is wrong", score.wrong), ("fails", score.failed)):
             print(f"  {verb} in {len(problems)}")

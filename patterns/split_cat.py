@@ -10,6 +10,8 @@ from torchtidy.dataflow.split_cat import Rejoined, Unjoined, find_rejoined, find
 from torchtidy.dataflow.view_gradients import addends
 from torchtidy.dataflow.views import CUTS
 
+_FEW = 8
+
 
 class SplitCat(Pattern):
     """A tensor is split and its pieces are put together again, or tensors are joined only to be split.
@@ -49,7 +51,9 @@ class SplitCat(Pattern):
             *filter(_is_round_trip, find_rejoined(graph)),
             *(each for each in find_unjoined(graph) if len(each.pieces) > 1),
         ]
-        for chain in components([each for each in found if not each.obstacle], lambda each: each.ops):
+        # A loader's collation is not the user's own join, and `per-row-dataloader` has the fix for it.
+        found = [each for each in found if not each.obstacle and each.ops[-1].phase == "forward"]
+        for chain in components(found, lambda each: each.ops):
             ops = in_order(op for each in chain for op in each.ops)
             lead = next((each for each in chain if _takes_parts_back(each)), chain[0])
             yield _rejoined(lead, ops, graph) if isinstance(lead, Rejoined) else _unjoined(lead, ops)
@@ -62,8 +66,10 @@ def _takes_parts_back(found: Rejoined | Unjoined) -> bool:
 
 
 def _is_round_trip(found: Rejoined) -> bool:
-    """A join of one whole tensor is only a copy, which may well be meant."""
-    return any(op.name in CUTS for op in found.ops) and any(len(join.parts) > 1 for join in found.runs)
+    """Not so a join of one whole tensor, which is a copy, or of shuffled rows, where a few meet by chance."""
+    parts = sum(len(join.parts) for join in found.runs if len(join.parts) > 1)
+    merged = sum(len(run.parts) for runs in found.runs.values() for run in runs if run.view)
+    return 0 < parts <= 2 * merged + _FEW and any(op.name in CUTS for op in found.ops)
 
 
 def _rejoined(found: Rejoined, ops: list[Op], graph: Graph) -> Match:

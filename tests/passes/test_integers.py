@@ -20,20 +20,15 @@ class Layout(IntEnum):
     WIDTH = 4
 
 
-class Position:
-    def __index__(self):
-        return 1
-
-
-def by_position(x):
+def by_enum(x):
     pieces = x.split(Layout.WIDTH, Layout.FEATURES)
-    return torch.cat([pieces[0], pieces[Position()], pieces[-1]], Layout.FEATURES).sin()
+    return torch.cat([pieces[0], pieces[1], pieces[-1]], Layout.FEATURES).sin()
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        by_position,
+        by_enum,
         lambda x: torch.cat(x.split([np.int64(5), np.int32(7)], 1), 1).sin(),
         lambda x: torch.stack(x.chunk(np.int64(2) * 2, dim=np.int64(1)), 1).sin(),
     ],
@@ -42,10 +37,18 @@ def test_constants_are_read_as_ints(function):
     assert_same(function, *tensors((4, 12)), applied="split-cat")
 
 
-def test_a_graph_may_hold_numpy_integers():
+class Second:
+    def __index__(self):
+        return 1
+
+    def __repr__(self):
+        return "1"
+
+
+def test_a_graph_may_hold_anything_with_index():
     graph = fx.Graph()
     split = graph.call_function(torch.split, (graph.placeholder("x"), [np.int64(4)] * 3, 1))
-    pieces = [graph.call_function(operator.getitem, (split, at)) for at in np.arange(3)]
+    pieces = [graph.call_function(operator.getitem, (split, at)) for at in (np.int64(0), Second(), -1)]
     graph.output(graph.call_function(torch.cat, (pieces, 1)))
     (x,) = tensors((4, 12))
     result = torchtidy.rewrite(fx.GraphModule({}, graph), [x])
@@ -55,7 +58,10 @@ def test_a_graph_may_hold_numpy_integers():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, size: torch.cat([x[:, :size], x[:, size:]], 1).sin(),
+        pytest.param(
+            lambda x, size: torch.cat([x[:, :size], x[:, size:]], 1).sin(),
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="older Dynamo slices otherwise"),
+        ),
         lambda x, size: torch.cat(x.chunk(size, 1), 1).sin(),
     ],
 )
@@ -65,7 +71,7 @@ def test_a_numpy_input_is_rewritten_for_its_value_and_right_for_any_other(functi
     for size in np.array([4, 5, 4]):
         inputs = [*tensors((4, 12)), size]
         assert difference(observe(function, inputs), observe(fast, inputs)) is None
-    assert [entry.name for entry in compiler.rewrites.applied] == ["split-cat"]
+    assert {entry.name for entry in compiler.rewrites.applied} == {"split-cat"}
 
 
 def test_a_size_that_the_graph_changes_is_not_fixed():

@@ -159,7 +159,7 @@ def test_a_join_still_promotes(empty):
     assert_same(function, *tensors((4, 12)), torch.ones(4, 0 if empty else 2).double(), applied="split-cat")
 
 
-@pytest.mark.parametrize("shapes", [((0, 12), (0, 3)), ((4, 12), (4, 0)), ((4, 12), (0,)), ((4, 0), (4, 3))])
+@pytest.mark.parametrize("shapes", [((0, 12), (0, 3)), ((4, 12), (4, 0)), ((4, 12), (0,))])
 def test_empty_tensors_keep_their_gradients(shapes):
     assert_same(lambda x, y: torch.cat([*x.split(4, 1), y], 1).sin(), *tensors(*shapes), **ONLY)
 

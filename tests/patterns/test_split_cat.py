@@ -3,6 +3,7 @@ from importlib import import_module
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 import torchtidy
 from tests.support.equivalence import assert_same
@@ -44,8 +45,18 @@ def changed_in_between(x, y):
     return torch.cat(pieces, 1) * y
 
 
+def sampled(x, y):
+    values = x.detach().flatten()
+    return torch.stack([values[at] for at in (7, 8, 40, 2, 31, 5, 19, 44, 0, 27, 13, 36, 3, 22)]) * y.sum()
+
+
+def loaded(x, y):
+    (rows,) = next(iter(DataLoader(TensorDataset(x.detach()), batch_size=4)))
+    return rows * y
+
+
 def test_what_only_looks_alike_is_not_reported():
-    programs = {**LEFT_ALONE, "changed in between": changed_in_between}
+    programs = {**LEFT_ALONE, "changed in between": changed_in_between, "sampled": sampled, "loaded": loaded}
     assert [name for name, found in zip(programs, found_in(*programs.values()), strict=True) if found] == []
 
 

@@ -65,7 +65,7 @@ def joined_and_also_read(x, y):
 
 # Functions of two tensors of shape (4, 12), and how many tensors are still joined after the rewrite.
 CASES = {
-    "method": (lambda x, y: torch.cat(x.split(4, 1), 1), 0),
+    "method": (lambda x, y: torch.cat(thirds(x), 1), 0),
     "function": (lambda x, y: torch.cat(each(torch.split(x, 4, 1), 3), 1), 0),
     "keywords": (lambda x, y: torch.cat(tensors=each(x.split(split_size=4, dim=1), 3), dim=1), 0),
     "axis": (lambda x, y: torch.concatenate(each(torch.chunk(x, chunks=3, axis=1), 3), axis=1), 0),

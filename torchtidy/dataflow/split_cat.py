@@ -182,6 +182,10 @@ def _with_loose_cuts(join: Join, runs: list[Run], views: Views) -> list[Run]:
         op, source = part.producer, source_of(part)
         if view or not (op and source) or op.name not in CUTS - SPLITTERS:
             continue
+        while (above := source_of(source)) and source.producer and source.producer.name == "slice":
+            if above.shape != source.shape:
+                break
+            source = above  # older torch spells the `:` of `x[:, i]` as a slice of everything
         if source.requires_grad and source in views.of(part) and part.users == [join.op]:
             loose.setdefault(source, []).append(position)
     for source, positions in loose.items():

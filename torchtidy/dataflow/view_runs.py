@@ -37,7 +37,7 @@ class Join:
 
     @property
     def dim(self) -> int:
-        return int(self.op.args.get("dim", _FIXED_DIMS.get(self.op.name)) % self.op.output.ndim)
+        return int(self.op.args.get("dim", _FIXED_DIMS.get(self.op.name, 0)) % self.op.output.ndim)
 
     @property
     def parts(self) -> list[Value]:

@@ -50,7 +50,8 @@ def with_integers(gm: fx.GraphModule, given: Mapping[int, int]) -> fx.GraphModul
     for node in reversed(known):
         if node.op != "placeholder" and not node.users:
             graph.erase_node(node)
-    return compat.module_like(gm, graph)
+    module: fx.GraphModule = compat.module_like(gm, graph)
+    return module
 
 
 def while_integers_hold(
