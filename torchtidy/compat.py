@@ -106,13 +106,20 @@ def forced_dispatch_keys(keys: tuple[Any, Any]) -> Any:
     return torch._C._ForceDispatchKeyGuard(*keys)
 
 
+def python_dispatcher() -> Any:
+    """A context in which ops that C++ can run only on fixed sizes also take symbolic ones."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 class Hollow(torch.Tensor):
     """A tensor with sizes and no data, on which only a dispatch mode can run ops."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, shape: Any, stride: Any, dtype: torch.dtype, device: str) -> Any:
+    def __new__(cls: Any, shape: Any, stride: Any, dtype: torch.dtype, device: Any) -> Any:
         return torch.Tensor._make_wrapper_subclass(cls, shape, stride, dtype=dtype, device=device)
 
     @classmethod
@@ -149,9 +156,9 @@ def mode_switches() -> dict[Any, str]:
 ENTERED_MODES = (torch.autocast, torch._C._InferenceMode)
 
 
-def is_fx_tracing() -> bool:
+def is_jit_or_fx_tracing() -> bool:
     module = torch.fx._symbolic_trace
-    return bool(getattr(module, "is_fx_symbolic_tracing", module.is_fx_tracing)())
+    return bool(torch._C._is_tracing() or getattr(module, "is_fx_symbolic_tracing", module.is_fx_tracing)())
 
 
 def has_global_hooks() -> bool:
@@ -210,9 +217,9 @@ def remove_observer() -> None:
 
 
 # Bound once, because the recorder calls them for every line.
-open_range = torch.autograd._record_function_with_args_enter
-close_range = torch.autograd._record_function_with_args_exit
-next_autograd_sequence = torch.autograd._get_sequence_nr
+open_range = torch.autograd._record_function_with_args_enter  # type: ignore[attr-defined]
+close_range = torch.autograd._record_function_with_args_exit  # type: ignore[attr-defined]
+next_autograd_sequence = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
@@ -310,10 +317,10 @@ def compile_with_gate(function: Any, backend: Any, gate: Any, dynamic: bool | No
 
 def run_frame_as_it_is(*, and_its_callees: bool) -> Any:
     """A gate's answer for one call. It leaves no mark on the code, which others may still want to compile."""
-    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-
-    callees = FrameAction.SKIP if and_its_callees else FrameAction.DEFAULT
-    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, callees), apply_to_code=False)
+    types: Any = torch._dynamo.types
+    skip, default = types.FrameAction.SKIP, types.FrameAction.DEFAULT
+    strategy = types.FrameExecStrategy(skip, skip if and_its_callees else default)
+    return types.ConvertFrameReturn(strategy, apply_to_code=False)
 
 
 def mark_code(code: Any, answer: Any) -> None:
@@ -360,6 +367,37 @@ def dynamo_internals() -> tuple[Any, str, tuple[Any, str], str]:
 def custom_function_tracer() -> tuple[type, str]:
     """What Dynamo calls for an `autograd.Function` that needs a backward, as (class, method name)."""
     return torch._dynamo.variables.higher_order_ops.AutogradFunctionApplyVariable, "call_function"
+
+
+def numpy_tracer(fold: Any) -> tuple[type, str, Any]:
+    """A patch, as (class, method name, method), by which `fold(function, *constants)` can give a call's result.
+
+    Where it gives None, or an argument is not a constant, Dynamo goes on as it would have.
+    """
+    variables: Any = torch._dynamo.variables
+    call_function = variables.NumpyVariable.call_function
+
+    def folding(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        is_constant = not kwargs and all(each.is_python_constant() for each in args)
+        result = fold(self.value, *(each.as_python_constant() for each in args)) if is_constant else None
+        if result is None:
+            return call_function(self, tx, args, kwargs)
+        return variables.ConstantVariable.create(result)
+
+    return variables.NumpyVariable, "call_function", folding
+
+
+def index_tracer(is_index: Any) -> tuple[type, str, Any]:
+    """A patch like `numpy_tracer`'s, by which an op takes an object as the int that its `__index__` gives."""
+    kind: Any = torch._dynamo.variables.UserDefinedObjectVariable
+    as_proxy = kind.as_proxy
+
+    def indexing(self: Any) -> Any:
+        if not is_index(type(self.value)):
+            return as_proxy(self)
+        return self.call_method(frame_being_compiled(), "__index__", [], {}).as_proxy()
+
+    return kind, "as_proxy", indexing
 
 
 def graph_break(reason: str) -> Exception:

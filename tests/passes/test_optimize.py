@@ -30,12 +30,12 @@ def train(model, optimizer, steps=3):
     torch.manual_seed(0)
     for _ in range(steps):
         optimizer.zero_grad()
-        model(X).square().mean().backward()
+        model(X.double()).square().mean().backward()
         optimizer.step()
 
 
 def test_parameters_keys_and_optimizer_state_are_left_alone():
-    model = Net()
+    model = Net().double()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
     fast, eager = twins(model)
     reference = torch.optim.SGD(eager.parameters(), lr=0.01, momentum=0.9)
@@ -194,7 +194,7 @@ def test_a_small_function_in_a_hot_loop_is_not_asked_about_each_time(monkeypatch
     asked = []
     monkeypatch.setattr(gate, "is_left_alone", lambda frame: asked.append(frame.f_code))
     agree(fast, step, X)
-    assert asked and pick.__code__ not in asked
+    assert names(fast) == {"fuse-native"} and pick.__code__ not in asked
     graphs = []
     torch.compile(pick, backend=lambda gm, inputs: graphs.append(gm) or gm.forward)(X, 0)
     assert graphs

@@ -201,6 +201,33 @@ def test_every_random_stream_is_kept():
     assert names(fast) == {"fuse-native"}
 
 
+def test_numpy_on_plain_numbers_does_not_break_the_graph():
+    def function(x):
+        return 0.5 * x * (1 + torch.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / np.prod(x.shape)
+
+    fast = torchtidy.optimize(function)
+    agree(fast, function, X)
+    assert names(fast) == {"fuse-native"} and not fast.rewrites.graph_breaks
+
+
+def test_a_size_may_be_anything_with_index():
+    class Width:
+        columns = 1
+
+        def __index__(self):
+            return self.columns
+
+    width = Width()
+
+    def function(x):
+        return torch.cat([x[:, :width], x[:, width:3]], 1).sin() + x.narrow(1, width, 1)
+
+    fast = torchtidy.optimize(function)
+    for width.columns in (1, 2):
+        agree(fast, function, X)
+    assert names(fast) == {"split-cat"} and not fast.rewrites.graph_breaks
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing_replays_its_dropout(use_reentrant):
     def function(x):

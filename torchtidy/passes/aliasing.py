@@ -12,7 +12,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 # Autograd refuses an in-place change to what these return.
-_MULTI_VIEWS = _names("chunk dsplit hsplit split split_with_sizes tensor_split unbind vsplit")
+_MULTI_VIEWS = _names("chunk split split_with_sizes unbind")
 _SAVE_NO_INPUT = _names(
     "add add_ cat clone concat concatenate contiguous copy_ exp flatten flip hstack index_select log_softmax "
     "mean neg relu repeat reshape roll rsub sigmoid softmax stack sub sub_ sum tanh to vstack"
@@ -64,4 +64,5 @@ def may_overlap(first: Value, second: Value) -> bool:
         return True
     # NumPy compares addresses and reads nothing, so one byte can stand for the whole storage.
     memory = as_strided(np.zeros(1, np.uint8), (max(first.offset, second.offset) + 1,), (1,))
-    return np.shares_memory(*(as_strided(memory[v.offset :], v.shape, v.stride) for v in (first, second)))
+    mine, theirs = (as_strided(memory[v.offset :], v.shape, v.stride) for v in (first, second))
+    return np.shares_memory(mine, theirs)

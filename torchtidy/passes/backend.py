@@ -127,7 +127,7 @@ class Compiler:
 
     def _restore_checkpoint(self, gm: fx.GraphModule, node: fx.Node) -> Rewrite:
         """Dynamo's checkpoint counts on a compiler to replay the random stream, so put the real one back."""
-        name = node.args[0].target  # type: ignore[union-attr]
+        name = str(node.all_input_nodes[0].target)
         body = getattr(gm, name)
         result = self._rewrite(body, [example_of(each) for each in body.graph.find_nodes(op="placeholder")])
         if result.writes_inputs:

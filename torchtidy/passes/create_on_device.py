@@ -63,7 +63,9 @@ class CreateOnDevice(Pass[Upload]):
             if op in match.moves:
                 edit.replace(op.output, _as_moved(match, op, twins[operand(op)], edit))
                 continue
-            changed = {name: twins[given] for name, given in op.args.items() if _is_in(given, twins)}
+            changed: dict[str, Any] = {
+                name: twins[given] for name, given in op.args.items() if _is_in(given, twins)
+            }
             if op.args.get("device") or is_factory(op):
                 changed["device"] = device
             if op.args.get("pin_memory"):

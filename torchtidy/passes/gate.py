@@ -43,7 +43,7 @@ class Idle:
 
 def describe_call(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, Hashable]:
     """What commonly decides the path that a call takes, and apart from that its tensors' shapes."""
-    kind: list[Hashable] = [owner, Mode.current()]
+    kind: list[Any] = [owner, Mode.current()]
     shapes = []
     for given in arguments:
         if isinstance(given, torch.Tensor) and not given.is_nested:

@@ -226,7 +226,7 @@ class _Lowering:
 
 def _module_for(graph: fx.Graph, source: fx.GraphModule, constants: dict[str, Any]) -> fx.GraphModule:
     """A module that shares the source's weights under the same names. Constants stay out of its state."""
-    module = compat.module_like(source, graph)
+    module: fx.GraphModule = compat.module_like(source, graph)
     for name, tensor in constants.items():
         setattr(module, name, tensor)
     return module

@@ -238,6 +238,8 @@ class Metadata:
                 stack.enter_context(mode.entered())
                 stack.enter_context(self.unguarded())
                 stack.enter_context(self._fake_mode)
+                if self._shape_env is not None:
+                    stack.enter_context(compat.python_dispatcher())
                 # A failure here is an answer, not something to show the user.
                 stack.callback(setattr, _FAKE_TENSOR_LOG, "disabled", _FAKE_TENSOR_LOG.disabled)
                 _FAKE_TENSOR_LOG.disabled = True

@@ -55,7 +55,8 @@ def _optimize(target: Any, options: Options, dynamic: bool | None) -> Any:
         function = target.__wrapped__ if isinstance(target, _Function) else target
         return _Function(function, options, dynamic)
     original = _twins[target].original if target in _twins else target
-    twin = object.__new__(_twin_class(type(original)))
+    kind: Any = type(original)
+    twin = object.__new__(_twin_class(kind))
     twin.__dict__ = original.__dict__
     _twins[twin] = _Twin(original, options, dynamic)
     return twin
@@ -80,7 +81,7 @@ class _Function:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         function = self.__wrapped__
-        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or compat.is_fx_tracing()
+        is_traced = torch.compiler.is_compiling() or compat.is_jit_or_fx_tracing()
         if is_traced or compat.has_global_hooks():  # on which Dynamo keeps no guard
             return function(*args, **kwargs)
         if self._compiler.rewrites.applied or self._compiler.options.backend is not None:
@@ -136,6 +137,8 @@ class _Forward:
         twin = None if module is None or torch.compiler.is_compiling() else _twins.get(module)
         if twin is not None:
             return twin.replacement or twin.function
+        if module is not None and torch.compiler.is_dynamo_compiling():  # which cannot bind a method
+            return functools.partial(self._plain, module)
         return self._plain.__get__(module, owner)
 
     def __set__(self, module: nn.Module, forward: Callable[..., Any]) -> None:

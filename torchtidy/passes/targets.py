@@ -50,6 +50,7 @@ _STATE_CHANGES = frozenset(
         "unsqueeze_",
     ]
 )
+_ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
 _TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch", "torch.autograd.forward_ad")
 
 
@@ -77,7 +78,7 @@ def changes_tensor_state(node: fx.Node) -> bool:
 
 def is_tracers_note(node: fx.Node) -> bool:
     """Not the program's work: `export`'s dtype checks, `make_fx`'s saved tensors, torch's usage log."""
-    is_idle_detach = node.target is torch.ops.aten.detach.default and all(map(is_tracers_note, node.users))
+    is_idle_detach = node.target in _ALIASES and all(map(is_tracers_note, node.users))
     return is_idle_detach or _name(node) in ("_assert_tensor_metadata", "_log_api_usage_once")
 
 
@@ -96,7 +97,7 @@ def _name(node: fx.Node) -> str:
 def _torch_functions() -> frozenset[Any]:
     """The bindings of ATen ops: the public functions that are named after one."""
     homes = (torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft)
-    prefixes = {torch.linalg: "linalg_", torch.special: "special_", torch.fft: "fft_"}
+    prefixes: dict[Any, str] = {torch.linalg: "linalg_", torch.special: "special_", torch.fft: "fft_"}
     names = compat.aten_names()
     found = {
         function

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -66,6 +67,8 @@ def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool
         stack.enter_context(compat.dynamo_settings(**settings))
         watched = _watching(getattr(owner, runner), through_tensor_indices)
         stack.enter_context(mock.patch.object(owner, runner, watched))
+        stack.enter_context(mock.patch.object(*compat.numpy_tracer(_numpy_number)))
+        stack.enter_context(mock.patch.object(*compat.index_tracer(_is_only_an_index)))
         if not for_compiler:
             stack.enter_context(mock.patch.object(*compat.custom_function_tracer(), _leave_custom_function))
         for method in _optimizer_methods():
@@ -117,6 +120,32 @@ def _watching(run_node: Callable[..., Any], through_tensor_indices: bool) -> Cal
         return run_node(tracer, node, args, *rest)
 
     return watched
+
+
+def _numpy_number(function: Any, *constants: Any) -> int | float | None:
+    """What a call such as `np.sqrt(width)` gives, so that it need not break the graph."""
+    if not (isinstance(function, np.ufunc) or function in (np.prod, np.int64, np.float64)):
+        return None
+    try:
+        with np.errstate(all="raise"):
+            result = function(*constants)
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    return result.item() if isinstance(result, (np.int64, np.float64)) else None
+
+
+def _is_only_an_index(kind: type) -> bool:
+    """Whether a tensor op can do nothing with such an object but read it as an int."""
+    others = (
+        "__torch_function__",
+        "__len__",
+        "__float__",
+        "__radd__",
+        "__rsub__",
+        "__rmul__",
+        "__rtruediv__",
+    )
+    return hasattr(kind, "__index__") and not any(hasattr(kind, name) for name in others)
 
 
 def _leave_custom_function(*_: Any, **__: Any) -> None:
