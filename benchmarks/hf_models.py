@@ -5,7 +5,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    ResNetConfig,
+    ResNetForImageClassification,
+    T5Config,
+    T5ForConditionalGeneration,
+    ViTConfig,
+    ViTForImageClassification,
+)
 
 _IMAGE_CLASSES = 10
 
@@ -20,7 +33,7 @@ class Size:
 
 
 SMALL = Size(width=128, layers=4, vocabulary=2000, batch=4, length=128)
-TINY = Size(width=16, layers=2, vocabulary=50, batch=2, length=16)
+TINY = Size(width=16, layers=1, vocabulary=50, batch=2, length=16)
 
 
 @dataclass
@@ -68,19 +81,19 @@ def _stack(size: Size) -> dict[str, int]:
 
 def _gpt2(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
     shape = {"n_embd": size.width, "n_layer": size.layers, "n_head": 4, "vocab_size": size.vocabulary}
-    config = transformers.GPT2Config(**shape, bos_token_id=0, eos_token_id=0, **settings)
-    return transformers.GPT2LMHeadModel(config), _tokens(size)
+    config = GPT2Config(**shape, bos_token_id=0, eos_token_id=0, **settings)
+    return GPT2LMHeadModel(config), _tokens(size)
 
 
 def _bert(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
     shape = {**_stack(size), "intermediate_size": 4 * size.width, "vocab_size": size.vocabulary}
-    return transformers.BertForMaskedLM(transformers.BertConfig(**shape, **settings)), _tokens(size)
+    return BertForMaskedLM(BertConfig(**shape, **settings)), _tokens(size)
 
 
 def _llama(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
     shape = {**_stack(size), "intermediate_size": 3 * size.width, "vocab_size": size.vocabulary}
-    config = transformers.LlamaConfig(**shape, num_key_value_heads=2, **settings)
-    return transformers.LlamaForCausalLM(config), _tokens(size)
+    config = LlamaConfig(**shape, num_key_value_heads=2, **settings)
+    return LlamaForCausalLM(config), _tokens(size)
 
 
 def _llama_eager(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -90,24 +103,22 @@ def _llama_eager(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, t
 
 def _t5(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
     shape = {"d_model": size.width, "d_kv": size.width // 4, "d_ff": 4 * size.width, "num_heads": 4}
-    shape |= {"num_layers": max(size.layers // 2, 2), "vocab_size": size.vocabulary}
-    config = transformers.T5Config(**shape, decoder_start_token_id=0, **settings)
-    return transformers.T5ForConditionalGeneration(config), _tokens(size)
+    shape |= {"num_layers": max(size.layers // 2, 1), "vocab_size": size.vocabulary}
+    config = T5Config(**shape, decoder_start_token_id=0, **settings)
+    return T5ForConditionalGeneration(config), _tokens(size)
 
 
 def _vit(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
     shape = {**_stack(size), "intermediate_size": 4 * size.width, "image_size": size.length // 2}
-    config = transformers.ViTConfig(
-        **shape, patch_size=size.length // 16, num_labels=_IMAGE_CLASSES, **settings
-    )
-    return transformers.ViTForImageClassification(config), _images(size)
+    config = ViTConfig(**shape, patch_size=size.length // 16, num_labels=_IMAGE_CLASSES, **settings)
+    return ViTForImageClassification(config), _images(size)
 
 
 def _resnet(size: Size, settings: dict[str, Any]) -> tuple[Any, dict[str, torch.Tensor]]:
     widths = [size.width // 2 * 2**stage for stage in range(size.layers)]
     shape = {"embedding_size": size.width // 4, "hidden_sizes": widths, "depths": [2] * size.layers}
-    config = transformers.ResNetConfig(**shape, num_labels=_IMAGE_CLASSES, **settings)
-    return transformers.ResNetForImageClassification(config), _images(size)
+    config = ResNetConfig(**shape, num_labels=_IMAGE_CLASSES, **settings)
+    return ResNetForImageClassification(config), _images(size)
 
 
 MODELS = {

@@ -3,7 +3,8 @@
     python -m benchmarks.real_models [--update] [MODEL]...
 
 The findings are compared with `real_models.json`, which `--update` rewrites. Minor findings are tried too,
-where they were measured. Where the advice is to edit a library, its pass stands in for the edit.
+where they were measured. Where the advice is to edit a library, `optimize` with that pass alone stands in for
+the edit, and the real saving then includes the pass's other rewrites and the Python that tracing skips.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from torchtidy.passes.registry import passes
 SNAPSHOTS = Path(__file__).with_suffix(".json")
 # Each release of transformers has other small masks that it builds again.
 _TRIFLES = ("rebuilt-constant", "repeated-computation")
+_NEGLIGIBLE_S = 5e-4  # less than this is lost in the noise of a step
 _COMPARED_STEPS, _ROUNDS = 3, 21
 
 
@@ -49,7 +51,7 @@ def snapshot_of(prof: Any) -> list[torchtidy.Finding]:
 
 def identity(finding: torchtidy.Finding) -> str:
     """What stays the same across versions of transformers: no line, and only the end of the module's path."""
-    module = (finding.module or "").rpartition("*.")[2]
+    module = re.split(r"(?:\*|\b\d+)\.", finding.module or "")[-1]
     return f"{finding.pattern} in {module}" if module else finding.pattern
 
 
@@ -94,7 +96,8 @@ def main() -> None:
         setup = together = Setup(name)
         prof = profiled(setup)
         report = prof.report()
-        findings = report.findings + [each for each in report.minor if each.estimate == "measured"]
+        minor = [each for each in report.minor if each.estimate == "measured"]
+        findings = report.findings + [each for each in minor if each.saving_s > _NEGLIGIBLE_S]
         for finding in findings:
             together = follow(finding, together)
         eager, optimized = setup.build(), Setup(name, changes=[torchtidy.optimize]).build()

@@ -41,7 +41,6 @@ def test_optimize_trains_gpt2_to_the_same_losses():
         models.append(torchtidy.optimize(model))
         return models[-1]
 
-    size = replace(TINY, layers=1)
-    steps = Setup("gpt2", size).build(), Setup("gpt2", size, changes=[optimized]).build()
+    steps = Setup("gpt2", TINY).build(), Setup("gpt2", TINY, changes=[optimized]).build()
     assert real_models.largest_loss_difference(*steps) < 1e-5
     assert "fuse-native" in {entry.name for entry in models[0].rewrites.applied}

@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,6 +93,16 @@ def test_attentions(fn):
 @pytest.mark.parametrize("fn", spellings.NOT_ATTENTION)
 def test_what_is_not_attention_stays(fn):
     fused(fn, *heads(), applied=())
+
+
+def test_constants_from_numpy():
+    def block(q, k, v):
+        x = (q @ k.mT / np.sqrt(16)).softmax(-1) @ v
+        return 0.5 * x * (1 + torch.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+    fast, inputs = torchtidy.optimize(block), heads()
+    torch.testing.assert_close(fast(*inputs), block(*inputs))
+    assert len(fast.rewrites.applied) == 2, fast.rewrites
 
 
 def test_weights_that_are_returned_stay():

@@ -158,7 +158,7 @@ def with_a_counter():
 
 def padded(x):
     batch = torch.zeros(4, 8)
-    for row, token in enumerate(x[:, 0].tolist()):
+    for row, token in enumerate(torch.rand(4).tolist()):
         batch[row, 0] = token
     return x * batch.exp()
 

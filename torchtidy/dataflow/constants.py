@@ -17,7 +17,8 @@ from torchtidy.source import source_lines
 
 _LITERALS = ("tensor", "lift_fresh", "empty", "detach_")  # what `torch.tensor` runs
 _TYPED_OUT = re.compile(r"tensor\([][()\d\s,.eE_+*/-]+(?:\)|dtype=|device=)")
-# Making a buffer, or counting, is too little to be worth keeping.
+# Making a buffer, or counting, in a few ops is too little to be worth keeping.
+_FEW_OPS = 8
 _TRIVIAL = frozenset(
     {*TEMPLATES, "zeros", "ones", "full", "arange", "fill_", "zero_", "scalar_tensor", *_LITERALS}
 )
@@ -45,7 +46,7 @@ def find_constants(graph: Graph) -> Iterator[Constant]:
     ):
         results = [value for op in ops for value in op.outputs if _is_read(value, constant)]
         work = [op for op in ops if not is_view(op)]
-        if results and any(op.name not in _TRIVIAL for op in work):
+        if results and (len(work) > _FEW_OPS or any(op.name not in _TRIVIAL for op in work)):
             yield Constant(ops, results)
 
 
