@@ -81,8 +81,8 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
             trial="bias_removal",
         )
         events = [run.trace.event(row) for op in ops for row in op.events]
-        norms = [run.trace.event(row) for op in ops for row in cancelled[op][0].events]
-        yield _with_saving(run, match, events, norms)
+        norm_events = [run.trace.event(row) for op in ops for row in cancelled[op][0].events]
+        yield _with_saving(run, match, events, norm_events)
 
 
 def _cancelling_norms(layer: Op) -> list[Op]:
@@ -140,7 +140,7 @@ def _seems_to_cancel(layer: Event, norm: Event) -> bool:
     if len(norm.concrete) > 5:
         return norm.concrete[5] == "True"
     # Early traces have no values, but only a norm in training counts its batches.
-    return norm.row != layer.trace.host.stop[layer.row]
+    return norm.row != int(layer.trace.host.stop[layer.row])
 
 
 def _joins_gradients(node: Event, shape: list[int]) -> bool:

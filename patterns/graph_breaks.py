@@ -1,6 +1,7 @@
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,12 +9,14 @@ from torchtidy.analysis.facts import GraphBreak
 from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
+from torchtidy.dataflow.graph import Graph
 from torchtidy.estimate.timeline import critical_s
-from torchtidy.source import Frame
+from torchtidy.source import Frame, Site
 from torchtidy.trace.columns import Mask
 
 _REGION = re.compile(r"^Torch-Compiled Region(?:: (\d+))?")
 _ENTERING = ("TorchDynamo Cache Lookup", "Pregraph bytecode")
+_READS = {"is_nonzero": "Data-dependent branch", "item": "Tensor.item"}
 _FEWEST_BREAKS = 3  # per step
 _MOST_LISTED = 4
 _REMEDIES = (
@@ -113,7 +116,17 @@ def _breaks_in_this_run(run: Run) -> list[GraphBreak]:
             continue
         if cause.abandons or statement[:2] not in by_line:
             by_line[statement[:2]] = cause
-    return sorted(by_line.values(), key=lambda cause: not cause.site.exact)
+    located = [cause if cause.site.exact else _located(cause, run.graph) for cause in by_line.values()]
+    return sorted(located, key=lambda cause: not cause.site.exact)
+
+
+def _located(cause: GraphBreak, graph: Graph) -> GraphBreak:
+    """Where Dynamo names only the function that it gave up, a tensor read in it is the likely reason."""
+    function = cause.site.frames[-1]
+    for op in graph.named(*_READS):
+        if op.site.statement and _function(op.site.statement) == _function(function):
+            return replace(cause, site=Site((op.site.statement, function)), reason=_READS[op.name])
+    return cause
 
 
 def _called_by_abandoned_code(run: Run, breaks: list[GraphBreak]) -> Mask:

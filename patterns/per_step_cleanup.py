@@ -73,7 +73,8 @@ class PerStepCleanup(Pattern):
                 seen_in = len(set(calls.steps))
                 if seen_in < max(min(_FEWEST_STEPS, steps), steps / 2):
                     continue
-                per_step = len(calls.steps) / max(steps, seen_in)
+                # The capture may begin or end between a step and its cleanup.
+                per_step = len(calls.steps) / (seen_in if seen_in >= steps - 1 else steps)
             elif len(calls.steps) >= _FEWEST_CALLS_WITHOUT_STEPS:
                 per_step = len(calls.steps)
             else:

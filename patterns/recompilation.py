@@ -95,7 +95,7 @@ def _repeated(facts: Facts) -> list[list[Compilation]]:
     by_function = defaultdict(list)
     for compilation in facts.compilations:
         by_function[compilation.function].append(compilation)
-    by_steps = defaultdict(list)
+    by_steps: dict[frozenset[int], list[Compilation]] = defaultdict(list)
     for compilations in by_function.values():
         again = [each for each in compilations if each.earlier or each.step > compilations[0].step]
         steady_steps = frozenset(each.step for each in again if each.step >= _FIRST_STEADY_STEP)

@@ -80,12 +80,12 @@ class SingleTensorOptimizer(Pattern):
 
     def check(self, run: Run) -> Iterator[Match]:
         groups: dict[tuple[object, ...], list[_Update]] = defaultdict(list)
-        owners = {}
+        owners: dict[tuple[object, ...], Optimizer | None] = {}
         for span in run.trace.matching(_STEP):
             update = _read_update(run, span)
             if update is not None and (update.is_looping or run.facts is not None):
                 owner = _owner(run, update)
-                key = (update.name, id(owner), run.site_of(update.first_op).statement)
+                key: tuple[object, ...] = (update.name, id(owner), run.site_of(update.first_op).statement)
                 groups[key].append(update)
                 owners[key] = owner
         for key, updates in groups.items():

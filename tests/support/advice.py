@@ -50,8 +50,8 @@ def causes_of(step, slug, steps=6):
     """Six steps hold a recorded one, a timed one and three profiled ones."""
     run = profiled(step, steps).run()
     checked = check_patterns(run, Settings.load(select=slug))
-    assert not checked.warnings and not checked.skipped
-    assert not [warning for warning in run.warnings if "could not" in warning]
+    problems = [*checked.warnings, *checked.skipped, *(text for text in run.warnings if "could not" in text)]
+    assert not problems, problems
     return checked.causes()
 
 

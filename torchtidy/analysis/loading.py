@@ -7,7 +7,7 @@ from statistics import mean, median
 from torchtidy.analysis.facts import Facts, Loader
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.timeline import critical_s
-from torchtidy.source import Site
+from torchtidy.source import Frame, Site, is_framework
 from torchtidy.trace.trace import Event
 
 _FETCH = r"^enumerate\(DataLoader\)#"
@@ -52,7 +52,11 @@ def draws_random_numbers(run: Run) -> bool:
     if run.graph is None:
         return True
     innermost = (op.site.frames[:1] for op in run.graph.ops if op.random)
-    return not all(frames and frames[0].file.endswith("dataloader.py") for frames in innermost)
+    return not all(frames and _is_in_loader(frames[0]) for frames in innermost)
+
+
+def _is_in_loader(frame: Frame) -> bool:
+    return frame.file.endswith("dataloader.py") and is_framework(frame.file)
 
 
 def _holds_up_a_step(fetch: Event) -> bool:
@@ -92,7 +96,7 @@ def _statement_of(run: Run, fetch: Event) -> object:
     """The line that asked for a batch: the first one outside torch above the loader's own frames."""
     for child in fetch.children[-1:]:
         frames = run.site_of(child).frames
-        inside = [index for index, frame in enumerate(frames) if frame.file.endswith("dataloader.py")]
+        inside = [index for index, frame in enumerate(frames) if _is_in_loader(frame)]
         return Site(frames[inside[0] :]).statement if inside else None
     return None
 
