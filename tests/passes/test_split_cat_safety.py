@@ -212,12 +212,18 @@ def test_exact_keeps_the_bits_or_declines():
     def once(x, weight):
         return torch.stack((x @ weight).split(4, 1), 1).transpose(1, 2).sum(0).sin()
 
+    def twice(x, weight):
+        pieces = (x @ weight).split(4, 1)
+        first, second = torch.cat(pieces, 1), torch.cat(pieces, 1)
+        return first.sin() * second.cos() + first.tanh() * second.atan()
+
     def thrice(x, weight):
         pieces = (x @ weight).split(4, 1)
         return torch.cat(pieces, 1).sin() * torch.cat(pieces[::-1], 1) + torch.cat(pieces, 1).cos()
 
     inputs = tensors((40, 12), (12, 12))
     assert_same(once, *inputs, applied="split-cat", exact=True, **ONLY)
+    assert_same(twice, *inputs, applied="split-cat", exact=True, **ONLY)
     assert_same(thrice, *inputs, declined="exact=True", exact=True, **ONLY)
 
 

@@ -89,7 +89,7 @@ def _merge(match: Rejoined, edit: Editor) -> None:
             take(edit, views[join, position]) if run.view else others.get(run.parts[0], run.parts[0])
             for position, run in enumerate(runs)
         ]
-        edit.replace(join.op.output, _laid_out(edit, join.op.output, joined(edit, join, parts)))
+        _replace(edit, join.op.output, _laid_out(edit, join.op.output, joined(edit, join, parts)))
     before, after = sum(len(join.parts) for join in match.runs), sum(map(len, match.runs.values()))
     if before == after > len(match.runs):
         edit.note(f"{len(wanted)} slices became one split")
@@ -132,10 +132,14 @@ def _with_exact_gradient(edit: Editor, base: Value, merged: Mapping[Op, list[lis
 def _replace_piece(edit: Editor, piece: Value, view: View) -> Value:
     assert piece.producer is not None
     edit.before(piece.producer)
-    new = take(edit, view)
-    if piece.escapes and new.producer not in edit.edits.emitted:
-        new = edit.call("view_as", new, new)  # the caller gets a tensor of its own, as before
-    edit.replace(piece, new)
+    return _replace(edit, piece, take(edit, view))
+
+
+def _replace(edit: Editor, old: Value, new: Value) -> Value:
+    """A result stays a tensor of its own if the caller gets it, or if its gradients must sum as before."""
+    if (old.escapes and new.producer not in edit.edits.emitted) or (edit.exact and old.requires_grad):
+        new = edit.call("view_as", new, new)
+    edit.replace(old, new)
     return new
 
 
