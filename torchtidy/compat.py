@@ -1,4 +1,4 @@
-"""Every private torch name that torchtidy touches. They change between releases, so they are kept together."""
+"""Every private torch name that torchtidy touches. They change between releases, so they stay together."""
 
 import sys
 from collections.abc import Callable
@@ -181,7 +181,7 @@ def aten_names() -> set[str]:
 
 
 def module_like(source: Any, graph: Any, kind: type = torch.fx.GraphModule) -> Any:
-    """A GraphModule that runs `graph`, with the source's attributes, calling convention and tracer's notes."""
+    """A GraphModule that runs `graph`, with the source's attributes, convention and tracer's notes."""
     module = kind(torch.nn.Module(), torch.fx.Graph())
     module._modules.update(source._modules)
     module._parameters.update(source._parameters)
@@ -278,7 +278,7 @@ def hide_frame_from_dynamo(function: _Function) -> _Function:
 
 MODULE_ENTRY = torch.nn.Module._wrapped_call_impl.__code__  # it calls the override, or else `MODULE_CALL`
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-# Where this entry of a module's `vars` is set, calling the module calls it instead. Copies and pickles omit it.
+# Where this entry of a module's `vars` is set, a call goes to it instead. Copies and pickles omit it.
 MODULE_CALL_OVERRIDE = "_compiled_call_impl"
 
 
@@ -294,7 +294,7 @@ def compiler_named(name: Any) -> Any:
 
 
 def compile_with_gate(function: Any, backend: Any, gate: Any, dynamic: bool | None) -> Any:
-    """`torch.compile`, but each frame without compiled code goes to `gate(frame, convert)` in Dynamo's place."""
+    """`torch.compile`, but each frame without compiled code goes to `gate(frame, convert)` instead."""
     import torch._dynamo
 
     distribution = torch.distributions.Distribution
@@ -316,7 +316,7 @@ def compile_with_gate(function: Any, backend: Any, gate: Any, dynamic: bool | No
 
 
 def run_frame_as_it_is(*, and_its_callees: bool) -> Any:
-    """A gate's answer for one call. It leaves no mark on the code, which others may still want to compile."""
+    """A gate's answer for one call. It leaves no mark on the code, which others may want to compile."""
     types: Any = torch._dynamo.types
     skip, default = types.FrameAction.SKIP, types.FrameAction.DEFAULT
     strategy = types.FrameExecStrategy(skip, skip if and_its_callees else default)
@@ -358,8 +358,8 @@ def dynamo_refusals() -> dict[str, int]:
 
 
 def dynamo_internals() -> tuple[Any, str, tuple[Any, str], str]:
-    """Its lock, its logger's name, the function by which it runs each node on fake tensors as (owner, name), and
-    the attribute that keeps it from tracing into a function."""
+    """Its lock, its logger's name, the function by which it runs each node on fake tensors as (owner, name),
+    and the attribute that keeps it from tracing into a function."""
     lock = torch._dynamo.convert_frame.compile_lock
     return lock, "torch._dynamo", (torch._dynamo.utils, "run_node"), "_torchdynamo_disable"
 
@@ -370,7 +370,7 @@ def custom_function_tracer() -> tuple[type, str]:
 
 
 def numpy_tracer(fold: Any) -> tuple[type, str, Any]:
-    """A patch, as (class, method name, method), by which `fold(function, *constants)` can give a call's result.
+    """A patch, as (class, name, method), by which `fold(function, *constants)` can give a call's result.
 
     Where it gives None, or an argument is not a constant, Dynamo goes on as it would have.
     """
@@ -406,7 +406,7 @@ def graph_break(reason: str) -> Exception:
 
 
 def frame_being_compiled() -> Any:
-    """For a backend: something with the `f_code` and `f_locals` of the graph's frame, or None outside Dynamo."""
+    """Dynamo's translator, which has the frame's `f_code` and `f_locals`, or None outside Dynamo."""
     return getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
 
 
