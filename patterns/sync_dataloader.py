@@ -52,14 +52,14 @@ class SyncDataLoader(Pattern):
                 continue  # a forked worker cannot use the device
             restarts = loader is not None and _restarts_workers(loader)
             if loader is None or restarts:
-                workers, saving_s = _workers_to_keep_up(run, wait), wait.exposed_s(run)
+                workers, saving_s = _workers_to_keep_up(wait), wait.exposed_s(run)
             else:
                 workers, saving_s = _best_workers(run, wait, loader)
-            least_s = wait.has_workers * _LEAST_GAIN_WITH_WORKERS * run.step_time_s
+            least_s = wait.has_workers * _LEAST_GAIN_WITH_WORKERS * wait.step_s
             if saving_s <= least_s or is_negligible(run, saving_s):
                 continue
             yield Match(
-                message=_message(run, wait, restarts),
+                message=_message(wait, restarts),
                 fix=_fix(run, wait, workers, restarts),
                 events=wait.events,
                 site=wait.site,
@@ -75,8 +75,8 @@ def _restarts_workers(loader: Loader) -> bool:
     return loader.workers > 0 and len(loader.fetches) > 2 and all(fetch.is_first for fetch in loader.fetches)
 
 
-def _workers_to_keep_up(run: Run, wait: Wait) -> int:
-    rest_s = max(run.step_time_s - wait.waited_s, 1e-6)
+def _workers_to_keep_up(wait: Wait) -> int:
+    rest_s = max(wait.step_s - wait.waited_s, 1e-6)
     return min(math.ceil(wait.waited_s / rest_s) + 1, _MOST_WORKERS)
 
 
@@ -84,7 +84,7 @@ def _best_workers(run: Run, wait: Wait, loader: Loader) -> tuple[int, float]:
     """The fewest workers that give nearly all there is to gain on these cores, and that gain."""
     assert run.facts is not None
     on_device = run.trace.kernel_count > 0
-    cores, step_s = run.facts.cores, run.step_time_s
+    cores, step_s = run.facts.cores, wait.step_s
     rest_s = max(step_s - wait.exposed_s(run), 0.0)
     making_s = step_s * loader.workers if loader.workers else wait.waited_s
     busy_share = 1.0 if loader.busy_share is None else loader.busy_share
@@ -109,8 +109,8 @@ def _is_repeatable(run: Run, loader: Loader | None) -> bool:
     return loader.is_sequential and not draws_random_numbers(run)
 
 
-def _message(run: Run, wait: Wait, restarts: bool) -> str:
-    share = f"{min(wait.waited_s / run.step_time_s, 1):.0%} of the step"
+def _message(wait: Wait, restarts: bool) -> str:
+    share = f"{wait.waited_s / max(wait.step_s, wait.waited_s):.0%} of the step"
     loader = "a DataLoader" if wait.loader is None else f"the DataLoader over `{wait.loader.dataset}`"
     if restarts:
         return f"Every step starts {loader} afresh, and waits {share} for its first batch."

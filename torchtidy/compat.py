@@ -29,6 +29,15 @@ def loader_state(iterator: Any) -> LoaderState:
     )
 
 
+def is_batch_waiting(iterator: Any) -> bool:
+    """Whether workers have surely made the next batch. With several, the queue may hold a later one."""
+    workers = len(getattr(iterator, "_workers", ()))
+    if not workers or iterator._shutdown:
+        return False
+    is_buffered = len(iterator._task_info.get(iterator._rcvd_idx, ())) == 2
+    return is_buffered or (workers == 1 and not iterator._data_queue.empty())
+
+
 def loader_fetch_methods() -> list[tuple[type, str]]:
     """What a DataLoader's iterator calls for each batch, as (class, method name)."""
     module = torch.utils.data.dataloader

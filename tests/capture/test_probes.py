@@ -3,6 +3,7 @@
 import gc
 import random
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -105,6 +106,17 @@ def test_a_step_of_many_batches_is_counted_in_little_memory():
     fetches = [fetch for loader in facts.loaders for fetch in loader.fetches]
     assert facts.by_step((fetch.step, fetch.count) for fetch in fetches) == [500] * 3
     assert len(fetches) < 200
+
+
+def test_a_batch_that_a_worker_has_finished_is_not_waited_for():
+    batches = iter(DataLoader(range(4), num_workers=1))
+    deadline = time.monotonic() + 60
+    while not compat.is_batch_waiting(batches) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    probes = Probes()
+    probes.start()
+    assert next(batches) == 0
+    assert [fetch.waited_s for fetch in probes.stop().loaders[0].fetches] == [0]
 
 
 def test_skipped_steps_leave_no_facts():

@@ -10,8 +10,11 @@ from tests.support.advice import (
     causes_of,
     found_in,
 )
-from tests.support.gpu import LOADER, found, of_pattern, real_summary
+from tests.support.gpu import LOADER, found, of_pattern, real_summary, summary_of
 from tests.support.trace_builder import TraceBuilder
+from torchtidy.analysis.facts import Facts, Fetch, Loader
+from torchtidy.analysis.run import Run
+from torchtidy.source import Site
 
 SLUG = "sync-dataloader"
 WORKERS = LOADER.replace("SingleProcess", "MultiProcessing")
@@ -51,7 +54,7 @@ def stream_behind_a_generator(_):
 
 
 def too_few_workers(_):
-    batches = iter(DataLoader(Files(), batch_size=8, num_workers=1))
+    batches = iter(DataLoader(Files(), batch_size=25, num_workers=1))
     return lambda: next(batches).sum()  # slow
 
 
@@ -85,6 +88,26 @@ def test_workers_change_training_where_loading_draws_random_numbers(draw):
 def test_a_worker_that_keeps_up_gets_silence():
     batches = iter(DataLoader(range(100), batch_size=2, num_workers=1, collate_fn=sum))
     assert causes_of(lambda: (next(batches), time.sleep(0.2), torch.ones(1)), SLUG, steps=4) == []
+
+
+def test_workers_that_got_ahead_during_the_captures_pauses_are_still_too_few():
+    waits_s = [0.1, 0, 0, 0, 0.02, 0.02, 0, 0, 0.02, 0, 0]
+    loader = Loader(
+        site=Site(),
+        dataset="Files",
+        is_iterable=False,
+        workers=1,
+        persistent_workers=False,
+        batch_size=8,
+        is_sequential=True,
+        fetches=[Fetch(step=step, waited_s=wait, is_first=not step) for step, wait in enumerate(waits_s)],
+    )
+    job = TraceBuilder(gpu=None)
+    job.op("aten::mm", 10_000)
+    facts = Facts(steps=11, timed_steps=[2, 6, 7, 9, 10], cores=8, loaders=[loader])
+    run = Run(job.trace(), facts=facts, unprofiled_steps_s=(0.01,) * 5)
+    (finding,) = of_pattern(summary_of(run, select=SLUG), SLUG)
+    assert "cannot keep up" in finding.message
 
 
 def loading(name, waits_us, device_us=10_000, synchronizes=True):

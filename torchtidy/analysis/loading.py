@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import mean, median
 
-from torchtidy.analysis.facts import Facts, Loader
+from torchtidy.analysis.facts import Facts, Fetch, Loader
 from torchtidy.analysis.run import Run
 from torchtidy.estimate.timeline import critical_s
 from torchtidy.source import Frame, Site, is_framework
@@ -25,6 +25,7 @@ class Wait:
     loader: Loader | None  # live runs only
     has_workers: bool
     waited_s: float  # per step
+    step_s: float  # a step with that wait in it
     fetches: float  # per step
     rows: int | None  # in a batch, where they are looked up in memory one by one
 
@@ -78,18 +79,32 @@ def _live_wait(run: Run, facts: Facts, loader: Loader, fetches: list[Event]) -> 
     skip_firsts = loader.workers and median(firsts) < 1
     counted = [fetch for fetch in loader.fetches if not (skip_firsts and fetch.is_first)]
     per_step = median(facts.by_step((fetch.step, fetch.count) for fetch in loader.fetches))
-    # Workers deliver in bursts, so the typical step may not wait although the average one does.
-    typical = mean if loader.workers and per_step else median
+    waits = facts.by_step((fetch.step, fetch.waited_s) for fetch in counted)
+    waited_s, step_s = median(waits), run.step_time_s
+    if loader.workers and per_step:
+        # Workers deliver in bursts, so the typical step may not wait although the average one does.
+        waited_s = max(mean(waits), _mean_wait_throughout(facts, counted))
+        step_s = max(mean(run.unprofiled_steps_s or [step_s]) - mean(waits), 0.0) + waited_s
     rows = min(loader.batch_size or 0, loader.columns[0].shape[0]) if loader.columns else 0
     return Wait(
         site=loader.site,
         events=events,
         loader=loader,
         has_workers=loader.workers > 0,
-        waited_s=typical(facts.by_step((fetch.step, fetch.waited_s) for fetch in counted)),
+        waited_s=waited_s,
+        step_s=step_s,
         fetches=per_step,
         rows=rows if rows >= _FEWEST_ROWS else None,
     )
+
+
+def _mean_wait_throughout(facts: Facts, fetches: list[Fetch]) -> float:
+    """Workers get ahead while the profiler starts and stops, so the timed steps alone can miss their wait."""
+    totals = dict.fromkeys(range(min(facts.timed_steps, default=facts.steps), facts.steps), 0.0)
+    for fetch in fetches:
+        if fetch.step in totals:
+            totals[fetch.step] += fetch.waited_s
+    return mean(sorted(totals.values())[:-1] or [0.0])  # the longest may be the recorder's doing
 
 
 def _statement_of(run: Run, fetch: Event) -> object:
@@ -113,6 +128,7 @@ def _traced_wait(run: Run, events: list[Event]) -> Wait:
         loader=None,
         has_workers=has_workers,
         waited_s=mean(steady or [0]) * fetches / 1e9,
+        step_s=run.step_time_s,
         fetches=fetches,
         rows=_rows_looked_up(events[0]),
     )

@@ -76,9 +76,13 @@ class LoaderProbe:
             return batch
         self._fetches += 1
         generators = _generator_states() if self._fetches <= _FETCHES_CHECKED_FOR_RANDOMNESS else None
+        is_waiting = False
+        with self._contained("a DataLoader"):
+            is_waiting = compat.is_batch_waiting(iterator)
         busy_before, started = _busy_s(["thread-self"]), perf_counter()
         batch = next_batch(iterator)
-        waited_s = perf_counter() - started
+        # Taking over a finished batch is no wait that more workers would shorten.
+        waited_s = 0.0 if is_waiting else perf_counter() - started
         with self._contained("a DataLoader"):
             loader = self._note(compat.loader_state(iterator), batch, waited_s, busy_before)
             if loader is not None:
