@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import torchtidy
 from tests.support.capturing import assert_captured
 from tests.support.live import profiled
+from torchtidy.capture.session import Session
 
 
 def test_another_threads_op_may_span_two_recordings():
@@ -100,6 +101,28 @@ def test_loader_workers_run_untouched(persistent, capfd):
     assert all(untraced.all() for _, untraced in batches)
     assert prof.run().graph.named("mul") == []
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_what_a_fork_runs_before_it_drops_our_hooks_is_not_recorded(monkeypatch):
+    def after_other_handlers(self, abandon=Session.abandon_in_child):
+        for _ in range(100):
+            torch.ones(2).sin()
+        abandon(self)
+
+    monkeypatch.setattr(Session, "abandon_in_child", after_other_handlers)
+
+    def step():
+        for _ in range(20):
+            torch.ones(2).sin()
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        torch.ones(2).cos()
+
+    run = profiled(step, steps=9).run()
+    assert_captured(run)
+    assert [op.name for op in run.graph.named("sin", "cos")] == ["sin"] * 20 + ["cos"]
 
 
 def test_the_users_stderr_is_untouched(capfd):

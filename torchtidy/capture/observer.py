@@ -13,7 +13,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from torchtidy import compat
@@ -36,7 +36,6 @@ class Observer:
     def __init__(self, folder: str) -> None:
         self.position = 0  # in the file, up to which it has been read
         self._path = Path(tempfile.mkdtemp(dir=folder), "ops.json")
-        self._undo = ExitStack()
         self._lock = threading.Lock()
         self._pauses = 1
         self._threads = 0
@@ -46,8 +45,6 @@ class Observer:
         if not self._path.exists():
             raise CannotObserve("Another ExecutionTraceObserver was registered, so no dataflow was recorded.")
         self._is_registered = True
-        self._undo.callback(compat.remove_observer)
-        self._file = self._undo.enter_context(self._path.open("rb"))
         with self.observing():
             self._pad(_PADDING)
 
@@ -57,14 +54,12 @@ class Observer:
             time.sleep(_DRAIN_S)  # another thread may be writing its last op, and nothing makes torch wait
         with self._lock:
             self._is_registered = False
-            self._undo.close()
+            compat.remove_observer()
 
     def abandon_in_child(self) -> None:
-        """A forked worker must not write to the parent's file."""
+        """It was paused for the fork, and stays so."""
         self._lock = threading.Lock()
         self._is_registered = False
-        with without_native_log():
-            compat.enable_observer(False)
 
     @contextmanager
     def observing(self) -> Iterator[None]:
@@ -91,12 +86,12 @@ class Observer:
         """For all threads, and from any."""
         with self._lock:
             self._pauses += change
-            if self._is_registered:
+            if self._is_registered and 0 in (self._pauses, self._pauses - change):
                 compat.enable_observer(self._pauses == 0)
 
     def catch_up(self) -> bytes:
         """What has been written since the last call. Call it often: it makes up for lost padding."""
-        text = self._file.read()
+        text = self.read(self.position)
         self.position += len(text)
         self._threads += text.count(NEW_THREAD)
         lost = text.count(UNREADABLE)
@@ -105,10 +100,10 @@ class Observer:
             self._pad(2 * lost + _PADDING // 4)
         return text
 
-    def read(self, start: int, end: int) -> bytes:
-        with self._path.open("rb") as file:
+    def read(self, start: int, end: int | None = None) -> bytes:
+        with self._path.open("rb") as file:  # anew, as a forked child would share an open file's position
             file.seek(start)
-            return file.read(end - start)
+            return file.read(None if end is None else end - start)
 
     def _pad(self, count: int) -> None:
         """A range that ends while the observer is off stays on its stack, and is never written."""

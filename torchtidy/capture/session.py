@@ -275,5 +275,15 @@ def _abandon_in_child() -> None:
         _running.pop().abandon_in_child()
 
 
+def _count_pause(change: int) -> None:
+    """Other libraries' handlers run in a child before ours, and must not write to the parent's recording."""
+    for session in _running:
+        session.takes.count_pause(change)
+
+
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_abandon_in_child)
+    os.register_at_fork(
+        before=lambda: _count_pause(1),
+        after_in_parent=lambda: _count_pause(-1),
+        after_in_child=_abandon_in_child,
+    )

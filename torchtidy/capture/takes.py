@@ -145,6 +145,10 @@ class Takes:
         self.kept.clear()
         _remove_folder(self.folder, os.getpid())
 
+    def count_pause(self, change: int) -> None:
+        if self._observer is not None:
+            self._observer.count_pause(change)
+
     def abandon_in_child(self) -> None:
         take, self.current = self.current, None
         observer, self._observer = self._observer, None
