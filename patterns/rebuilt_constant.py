@@ -2,8 +2,9 @@ from collections.abc import Iterator
 
 from torchtidy.analysis.pattern import Match, Pattern, Skip
 from torchtidy.analysis.run import Run
-from torchtidy.dataflow.constants import Constant, find_constants
+from torchtidy.dataflow.constants import Constant, constant_ops, find_constants
 from torchtidy.dataflow.graph import Op, Value
+from torchtidy.dataflow.pieces import READS
 from torchtidy.dataflow.regions import describe, is_view
 from torchtidy.source import Frame, is_library
 
@@ -43,12 +44,18 @@ class RebuiltConstant(Pattern):
     slug = "rebuilt-constant"
     title = "Constant rebuilt in every step"
     fix_pass = "reuse-results"
+    explains = ("for-loop-indexing",)
 
     def check(self, run: Run) -> Iterator[Match]:
         graph = run.dataflow()
         if not run.trace.steps:
             raise Skip("needs several steps: profile a loop, and call prof.step() after each")
+        # A number read from a tensor, as the end of `mask[i, :length]` is, records as if it were fixed.
+        fixed = graph.shared(constant_ops)
+        reading = {op.site.statement for op in graph.named(*READS) if op.inputs[0].producer not in fixed}
         for constant in find_constants(graph):
+            if any(op.site.statement in reading for op in constant.ops):
+                continue
             work = [op for op in constant.ops if not is_view(op)]
             if all(_is_steady(run, op) for op in work):
                 yield _match(constant, max(reversed(work), key=lambda op: op.output.nbytes))

@@ -49,7 +49,7 @@ class TensorSpec(Struct, frozen=True, array_like=True):
         columns = torch.arange(shape[-1], device=flat.device)
         is_square = len(shape) > 1 and shape[-2] == shape[-1]
         passing = columns <= (columns[:, None] if is_square else shape[-1] * 3 // 4)
-        flat.as_strided(shape, self.stride).copy_(passing == self.passes_on)
+        flat.as_strided(shape, self.stride).copy_(passing if self.passes_on else ~passing)
 
 
 def make_tensor(value: Value, *, dtype: str | None = None, device: str | None = None) -> torch.Tensor:
