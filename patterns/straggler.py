@@ -7,8 +7,8 @@ import numpy as np
 
 from torchtidy.analysis.finding import Finding
 from torchtidy.analysis.pattern import Skip
-from torchtidy.analysis.ranks import ALL_KERNELS, MOST_ACTIVITIES, ONE_KERNEL, OUTSIDE_OPS
-from torchtidy.analysis.ranks_job import Floats, Job, JobPattern
+from torchtidy.analysis.ranks.job import Floats, Job, JobPattern
+from torchtidy.analysis.ranks.reduction import ALL_KERNELS, MOST_ACTIVITIES, ONE_KERNEL, OUTSIDE_OPS
 from torchtidy.trace.frames import parse_frame
 
 _NOISE = 0.01  # of a step

@@ -10,9 +10,9 @@ from functools import partial
 
 from torchtidy.analysis.discovery import patterns
 from torchtidy.analysis.pattern import Pattern
-from torchtidy.analysis.ranks import rank_row
-from torchtidy.analysis.ranks_merge import merge_ranks
-from torchtidy.analysis.ranks_roster import RankFile, assign_ranks
+from torchtidy.analysis.ranks.merge import merge_ranks
+from torchtidy.analysis.ranks.reduction import rank_row
+from torchtidy.analysis.ranks.roster import RankFile, assign_ranks
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.settings import Settings
 from torchtidy.analysis.summary import Summary

@@ -64,7 +64,7 @@ def map_on_cluster(
     try:
         from distributed import Client
     except ImportError:
-        raise TorchtidyError("a scheduler needs Dask: pip install 'torchtidy[dask]'") from None
+        raise TorchtidyError("a scheduler needs Dask: pip install 'dask[distributed]'") from None
     try:
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:

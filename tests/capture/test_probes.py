@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import torchtidy
 from torchtidy import compat
-from torchtidy.capture.probes import Probes, available_cores
+from torchtidy.capture.probes.gather import Probes, available_cores
 
 SLOW_SETTINGS = {
     *("anomaly-mode", "conv-bias-before-norm", "float64-compute", "per-parameter-loop", "per-row-dataloader"),

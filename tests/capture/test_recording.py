@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.support.live import profiled
 from torchtidy.dataflow.graph import UnknownNumber
-from torchtidy.dataflow.recording_events import align
+from torchtidy.dataflow.recording.events import align
 from torchtidy.dataflow.schema import parse_schema
 
 

@@ -16,7 +16,7 @@ from tests.support.advice import (
 from tests.support.gpu import LOADER, summary_of
 from tests.support.live import matches
 from tests.support.trace_builder import TraceBuilder
-from torchtidy.capture.probes_dataset import columns_of
+from torchtidy.capture.probes.dataset import columns_of
 
 SLUG = "per-row-dataloader"
 programs = Programs()

@@ -4,7 +4,7 @@ import torchtidy
 from tests.support.jobs import play, save, slow_loader
 from tests.support.shared import shared_trace
 from torchtidy import ranks as ranks_flow
-from torchtidy.analysis import ranks
+from torchtidy.analysis.ranks import reduction
 
 
 @pytest.fixture(autouse=True)
@@ -97,7 +97,7 @@ def test_a_long_trace_is_compared_on_whole_steps(analyze, monkeypatch):
         builder.all_reduce(10)
         builder.python(5000 * (rank == 1))
 
-    monkeypatch.setattr(ranks, "MOST_COLLECTIVES", 7)
+    monkeypatch.setattr(reduction, "MOST_COLLECTIVES", 7)
     [finding] = stragglers(analyze(play(extra, steps=9)))
     assert "3 of 6 collectives" in finding["message"] and finding["saving_s"] == pytest.approx(5e-3, 0.01)
 

@@ -10,7 +10,7 @@ import torch
 from torchtidy import compat
 from torchtidy.capture.observer import CannotObserve
 from torchtidy.capture.tracing import frames_from
-from torchtidy.dataflow.recording_notes import Known
+from torchtidy.dataflow.recording.notes import Known
 from torchtidy.source import is_library
 
 _MOST_TENSORS = 20_000

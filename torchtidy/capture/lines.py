@@ -23,7 +23,7 @@ from torchtidy.capture.tracing import (
     variables_of,
 )
 from torchtidy.dataflow.graph import Phase
-from torchtidy.dataflow.recording_notes import Operands
+from torchtidy.dataflow.recording.notes import Operands
 from torchtidy.source import Frame, Site, is_framework
 
 

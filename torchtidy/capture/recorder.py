@@ -15,9 +15,9 @@ from torchtidy.capture.observer import Observer
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.signals import pass_on_if_the_users
 from torchtidy.dataflow.graph import Phase
-from torchtidy.dataflow.recording import Recording, read_recording
-from torchtidy.dataflow.recording_file import MARK, has_only_marks
-from torchtidy.dataflow.recording_notes import BACKWARD_RANGE, Backward, Line, Note, Operands
+from torchtidy.dataflow.recording.assemble import Recording, read_recording
+from torchtidy.dataflow.recording.file import MARK, has_only_marks
+from torchtidy.dataflow.recording.notes import BACKWARD_RANGE, Backward, Line, Note, Operands
 from torchtidy.errors import one_line
 from torchtidy.source import Site
 from torchtidy.trace.trace import Trace

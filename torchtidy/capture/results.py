@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from torchtidy.analysis.ranks import rank_row
+from torchtidy.analysis.ranks.reduction import rank_row
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.settings import Settings
 from torchtidy.capture.clock import active_device
 from torchtidy.capture.rank import Rank, RankReport
 from torchtidy.capture.session import Session
 from torchtidy.capture.takes import Take
-from torchtidy.dataflow.recording_events import tie
-from torchtidy.dataflow.recording_file import UNRECORDED
+from torchtidy.dataflow.recording.events import tie
+from torchtidy.dataflow.recording.file import UNRECORDED
 from torchtidy.errors import one_line
 from torchtidy.flow import REPLAY_BUDGET_S, build_report
 from torchtidy.report.report import Report, summary_of

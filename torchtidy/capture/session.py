@@ -16,7 +16,7 @@ from torchtidy.capture.clock import Moment
 from torchtidy.capture.loops import Block
 from torchtidy.capture.observer import Observer
 from torchtidy.capture.patches import wrapped
-from torchtidy.capture.probes import Probes
+from torchtidy.capture.probes.gather import Probes
 from torchtidy.capture.rank import current_rank
 from torchtidy.capture.recorder import TOO_MANY_OPS, Recorder
 from torchtidy.capture.signals import pass_on_if_the_users

@@ -18,7 +18,7 @@ from torch.utils import data
 
 from torchtidy import compat
 from torchtidy.analysis.facts import BatchTensor, Facts, Fetch, Loader
-from torchtidy.capture.probes_dataset import columns_of, owns_generator, whole_of
+from torchtidy.capture.probes.dataset import columns_of, owns_generator, whole_of
 from torchtidy.source import Site, site_from
 
 _MOST_INSPECTED = 32  # of one iterator in one step; its further fetches are only timed

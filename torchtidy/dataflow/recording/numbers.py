@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from torchtidy.dataflow.graph import Op, UnknownNumber, Value
-from torchtidy.dataflow.recording_notes import ARITHMETIC, Number, Operands
+from torchtidy.dataflow.recording.notes import ARITHMETIC, Number, Operands
 
 NUMBER_DTYPES = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtidy.dataflow.recording_notes import BACKWARD_RANGE
+from torchtidy.dataflow.recording.notes import BACKWARD_RANGE
 from torchtidy.trace.columns import OP
 from torchtidy.trace.trace import Trace
 

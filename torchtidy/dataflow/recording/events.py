@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from torchtidy.dataflow.graph import Op
-from torchtidy.dataflow.recording import Recording
+from torchtidy.dataflow.recording.assemble import Recording
 from torchtidy.trace.columns import OP
 from torchtidy.trace.trace import Trace
 

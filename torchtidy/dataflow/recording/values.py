@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import count
 
 from torchtidy.dataflow.graph import Value
-from torchtidy.dataflow.recording_file import Tensor
-from torchtidy.dataflow.recording_notes import Known
-from torchtidy.dataflow.recording_numbers import NUMBER_DTYPES
+from torchtidy.dataflow.recording.file import Tensor
+from torchtidy.dataflow.recording.notes import Known
+from torchtidy.dataflow.recording.numbers import NUMBER_DTYPES
 
 # These return a copy on some calls and a view on others, which tensors without memory do not show.
 _MAY_COPY = frozenset({"to", "contiguous"})

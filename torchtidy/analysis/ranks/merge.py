@@ -15,8 +15,8 @@ from torchtidy.analysis.discovery import patterns
 from torchtidy.analysis.finding import Finding, Skipped
 from torchtidy.analysis.pattern import Skip
 from torchtidy.analysis.ranking import LARGEST_SHARE, keep_within_step
-from torchtidy.analysis.ranks_job import Job, JobPattern, Recording
-from torchtidy.analysis.ranks_roster import RankFile, listed
+from torchtidy.analysis.ranks.job import Job, JobPattern, Recording
+from torchtidy.analysis.ranks.roster import RankFile, listed
 from torchtidy.analysis.settings import Settings
 from torchtidy.analysis.summary import RankRow, Summary
 from torchtidy.errors import one_line

@@ -9,12 +9,12 @@ from heapq import merge
 from typing import Any
 
 from torchtidy.dataflow.graph import Graph, Op, UnknownNumber, Value
-from torchtidy.dataflow.recording_backward import EVALUATE, AutogradNode, backward_passes
-from torchtidy.dataflow.recording_file import Node, Tensor, read_nodes
-from torchtidy.dataflow.recording_indices import Indices
-from torchtidy.dataflow.recording_notes import ARITHMETIC, Backward, Known, Line, Note, Operands
-from torchtidy.dataflow.recording_numbers import NUMBER_DTYPES, restore_numbers
-from torchtidy.dataflow.recording_values import Values
+from torchtidy.dataflow.recording.backward import EVALUATE, AutogradNode, backward_passes
+from torchtidy.dataflow.recording.file import Node, Tensor, read_nodes
+from torchtidy.dataflow.recording.indices import Indices
+from torchtidy.dataflow.recording.notes import ARITHMETIC, Backward, Known, Line, Note, Operands
+from torchtidy.dataflow.recording.numbers import NUMBER_DTYPES, restore_numbers
+from torchtidy.dataflow.recording.values import Values
 from torchtidy.dataflow.schema import parse_schema
 from torchtidy.source import Site
 from torchtidy.trace.trace import Trace

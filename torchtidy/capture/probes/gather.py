@@ -16,9 +16,9 @@ import torch
 from torchtidy import compat
 from torchtidy.analysis.facts import Cleanup, Facts
 from torchtidy.capture.patches import wrapped
-from torchtidy.capture.probes_compile import CompileProbe
-from torchtidy.capture.probes_heap import describe_heap
-from torchtidy.capture.probes_loader import LoaderProbe
+from torchtidy.capture.probes.compile import CompileProbe
+from torchtidy.capture.probes.heap import describe_heap
+from torchtidy.capture.probes.loader import LoaderProbe
 from torchtidy.source import Site, is_framework, site_from
 
 _MOST_CLEANUPS = 1000

@@ -1,0 +1,1 @@
+"""What a live run shows and its events cannot: loaders, optimizers, compilations."""
