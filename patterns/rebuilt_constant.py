@@ -44,7 +44,6 @@ class RebuiltConstant(Pattern):
     slug = "rebuilt-constant"
     title = "Constant rebuilt in every step"
     fix_pass = "reuse-results"
-    explains = ("for-loop-indexing",)
 
     def check(self, run: Run) -> Iterator[Match]:
         graph = run.dataflow()

@@ -1,6 +1,6 @@
 """Random loops give the same values, gradients and aliasing when they are rewritten.
 
-For a long run, set TORCHTIDY_FUZZ_EXAMPLES to a few thousand.
+For a long run, set TORCHTIDY_EXAMPLES to a few thousand, and TORCHTIDY_SEED to any number.
 """
 
 import os
@@ -13,7 +13,7 @@ from tests.support.loops import rewritten
 from tests.support.random_loops import defined, inputs, programs
 from torchtidy.passes.equivalence import observe
 
-EXAMPLES = int(os.environ.get("TORCHTIDY_FUZZ_EXAMPLES", "60"))
+EXAMPLES = int(os.environ.get("TORCHTIDY_EXAMPLES", "60"))
 
 
 def check(source, with_gradients, exact=False):
@@ -31,7 +31,7 @@ def check(source, with_gradients, exact=False):
 def test_random_loops_do_what_they_did():
     outcomes = Counter()
 
-    @seed(0)
+    @seed(int(os.environ.get("TORCHTIDY_SEED", "0")))
     @settings(max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(programs(), st.tuples(*[st.booleans()] * 4), st.sampled_from([False, False, False, True]))
     def run(source, with_gradients, exact):

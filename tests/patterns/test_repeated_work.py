@@ -6,8 +6,8 @@ import torch
 import torchtidy
 from tests.support.equivalence import assert_same
 from tests.support.live import profiled
-from tests.support.loop_programs import PROGRAMS, Program
 from tests.support.loops import at_any_cost
+from tests.support.repeated_work import PROGRAMS, Program
 from tests.support.shared import shared_trace
 from torchtidy.analysis.causes import check_patterns
 from torchtidy.analysis.discovery import patterns
