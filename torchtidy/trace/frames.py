@@ -31,10 +31,6 @@ class Frames(Spans):
     def parent(self) -> Column:
         return nest(self.thread, self.start, self.end)[0]
 
-    def names_at(self, thread: int, time: int) -> list[str]:
-        """The calls that are open on a thread, innermost first."""
-        return self._names_from(self._innermost(thread, time))
-
     def site_at(self, thread: int, time: int) -> Site:
         row = self._innermost(thread, time)
         if row not in self._sites:

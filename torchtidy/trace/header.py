@@ -19,7 +19,6 @@ class Device(NamedTuple):
     name: str = ""
     compute: tuple[int, int] | None = None  # AMD devices report one too, with another meaning
     warp_size: int | None = None
-    multiprocessors: int | None = None
 
 
 class Header(NamedTuple):
@@ -66,7 +65,6 @@ def _device(index: int, entry: Mapping[str, Any]) -> Device:
         name=_text(entry.get("name")),
         compute=None if major is None else (major, minor or 0),
         warp_size=whole_number(entry.get("warpSize")),
-        multiprocessors=whole_number(entry.get("numSms", entry.get("multiProcessorCount"))),
     )
 
 
