@@ -9,8 +9,8 @@ from torchtidy.analysis.ragged_loops import ragged_loops
 from torchtidy.analysis.repeated_work import BASIS, SYMPTOMS, fix_for, graph_break, match_of, op_names
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.trace_loops import TraceLoop, find_trace_loops, trace_saving_s
-from torchtidy.dataflow.lane_cost import lane_cost, overhead_s
-from torchtidy.dataflow.lane_names import source_names
+from torchtidy.dataflow.lanes.cost import lane_cost, overhead_s
+from torchtidy.dataflow.lanes.names import source_names
 from torchtidy.dataflow.likeness import Likeness
 from torchtidy.dataflow.regions import describe, in_order
 

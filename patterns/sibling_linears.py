@@ -13,7 +13,7 @@ from torchtidy.analysis.repeated_work import (
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.columns import Shared
 from torchtidy.dataflow.graph import Graph
-from torchtidy.dataflow.lane_cost import lane_cost
+from torchtidy.dataflow.lanes.cost import lane_cost
 from torchtidy.dataflow.regions import describe
 from torchtidy.dataflow.uneven_linears import UnevenLinears, find_uneven_linears
 

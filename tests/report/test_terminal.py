@@ -97,3 +97,10 @@ def test_the_rank_table_comes_with_the_case_against_the_straggler():
     report = full_summary()
     report.minor.append(finding("straggler", message="Rank 1 is late, on thin evidence.", ranks=[1]))
     assert "Rank 1 is late, on thin evidence." in terminal.render(report)
+
+
+def test_a_report_prints_on_an_ascii_console(monkeypatch):
+    console = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr("sys.stdout", console)
+    print(Report(full_summary()), flush=True)
+    assert b"train.py | CPU" in console.buffer.getvalue()

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from tests.support.quick_trace import traced
-from torchtidy.dataflow.lane_cost import LaneCost
+from torchtidy.dataflow.lanes.cost import LaneCost
 from torchtidy.passes.editor import Editor
 from torchtidy.passes.equivalence import difference, observe
 from torchtidy.passes.rewrite import rewrite

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from tests.support.quick_trace import traced
 from torchtidy.dataflow.columns import Column
 from torchtidy.dataflow.graph import Value
-from torchtidy.dataflow.lane_code import batched_code
-from torchtidy.dataflow.lanes import find_lanes
+from torchtidy.dataflow.lanes.code import batched_code
+from torchtidy.dataflow.lanes.search import find_lanes
 from torchtidy.passes.lift import lift
 from torchtidy.passes.lower import as_function
 

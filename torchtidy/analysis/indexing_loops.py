@@ -10,7 +10,7 @@ from functools import cached_property
 from torchtidy.analysis.ragged_loops import ragged_loops
 from torchtidy.analysis.repeated_work import is_read, reads_of, spans_training, worth_batching
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.likeness import Likeness, first_work
 from torchtidy.dataflow.regions import in_order, is_view
 from torchtidy.dataflow.selects import Selects, find_selects

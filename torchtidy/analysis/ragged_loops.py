@@ -10,7 +10,7 @@ from torchtidy.analysis.pattern import Match
 from torchtidy.analysis.repeated_work import BASIS, HandEdit, spans_training
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.lane_cost import overhead_s
+from torchtidy.dataflow.lanes.cost import overhead_s
 from torchtidy.dataflow.likeness import Likeness, are_chained, first_work
 from torchtidy.dataflow.pieces import READS, SPLITS, indexing_ops
 from torchtidy.dataflow.regions import describe, in_order

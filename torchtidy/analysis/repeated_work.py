@@ -9,11 +9,11 @@ from typing import Any
 
 from torchtidy.analysis.pattern import Match
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.lane_code import batched_code
-from torchtidy.dataflow.lane_cost import lane_cost
-from torchtidy.dataflow.lane_hazards import find_hazard
-from torchtidy.dataflow.lane_numerics import is_exact, random_op
-from torchtidy.dataflow.lanes import Kind, Lanes, lanes_of_kind
+from torchtidy.dataflow.lanes.code import batched_code
+from torchtidy.dataflow.lanes.cost import lane_cost
+from torchtidy.dataflow.lanes.hazards import find_hazard
+from torchtidy.dataflow.lanes.numerics import is_exact, random_op
+from torchtidy.dataflow.lanes.search import Kind, Lanes, lanes_of_kind
 from torchtidy.dataflow.pieces import READS
 from torchtidy.dataflow.regions import in_order, is_view
 from torchtidy.dataflow.uneven_linears import UnevenLinears, even_linears

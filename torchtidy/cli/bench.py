@@ -1,7 +1,6 @@
 """`torchtidy bench`."""
 
 import argparse
-import sys
 
 DESCRIPTION = (
     "Check and time the FX passes, before and after, forward and backward. Exits 1 if a check fails."
@@ -27,7 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from torchtidy.report.benchmarks import check_benchmark_output
-    from torchtidy.report.terminal import write
 
     for path in args.output:
         check_benchmark_output(path)
@@ -37,5 +35,5 @@ def main(args: argparse.Namespace) -> int:
     benchmarks = bench(*args.passes, device=args.device, compile=args.compile, shapes=args.shapes)
     for path in args.output:
         benchmarks.save(path)
-    write(str(benchmarks), sys.stdout)
+    print(benchmarks)
     return int(any(result.check == "failed" for result in benchmarks.results))

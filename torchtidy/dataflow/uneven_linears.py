@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.lane_cost import LaneCost, uneven_cost
-from torchtidy.dataflow.lanes import Lanes, lanes_of_kind
+from torchtidy.dataflow.lanes.cost import LaneCost, uneven_cost
+from torchtidy.dataflow.lanes.search import Lanes, lanes_of_kind
 from torchtidy.dataflow.likeness import Likeness, are_in_layers
 
 _FEWEST_LINEARS = 5

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.graph import Graph
-from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.uneven_linears import UnevenLinears, even_linears, find_uneven_linears
 from torchtidy.passes.base import Case, Pass
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.dataflow.graph import Graph
-from torchtidy.dataflow.lanes import Lanes, lanes_of_kind
+from torchtidy.dataflow.lanes.search import Lanes, lanes_of_kind
 from torchtidy.dataflow.selects import Selects, find_selects
 from torchtidy.passes.base import Case, Pass
 

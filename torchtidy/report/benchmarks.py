@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,7 @@ from tabulate import tabulate
 
 from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable, write_atomically
-from torchtidy.report import markdown_text, wording
+from torchtidy.report import markdown_text, terminal, wording
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -107,7 +108,7 @@ class Benchmarks:
         def table(rows: list[list[str]], headers: list[str]) -> str:
             return tabulate(rows, headers, disable_numparse=True)
 
-        return self._render(wording.one_line, table, heading="")
+        return terminal.encodable(self._render(wording.one_line, table, heading=""), sys.stdout)
 
     __repr__ = __str__
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import gzip
 import os
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -119,7 +120,7 @@ class Report:
         return html.framed(self._summary)
 
     def __str__(self) -> str:
-        return terminal.render(self._summary)
+        return terminal.encodable(terminal.render(self._summary), sys.stdout)
 
     __repr__ = __str__
 

@@ -20,7 +20,7 @@ _WIDTH = 100
 _TABLE_ROWS = 8
 _WARNINGS = 4
 _FIX_LINES = 7
-_ASCII = str.maketrans({"µ": "u", "→": "->", "·": "|", "…": "...", "×": "x"})
+_ASCII = str.maketrans({"µ": "u", "→": "->", "·": "|", "…": "...", "×": "x", "±": "+/-"})
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
 
@@ -79,13 +79,17 @@ def show(summary: Summary, stream: TextIO, *, saved: bool = False) -> None:
 
 
 def write(text: str, stream: TextIO) -> None:
-    """Print, whatever the stream's encoding can hold."""
+    print(encodable(text, stream), file=stream, flush=True)
+
+
+def encodable(text: str, stream: TextIO) -> str:
+    """The text in signs that the stream's encoding can hold."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     try:
         text.encode(encoding)
     except UnicodeEncodeError:
-        text = text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
-    print(text, file=stream, flush=True)
+        return text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+    return text
 
 
 def render(summary: Summary, style: Style | None = None, *, saved: bool = False) -> str:

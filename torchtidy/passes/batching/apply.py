@@ -5,10 +5,10 @@ from functools import partial
 
 from torchtidy.dataflow.columns import Column, Indexed, Joined
 from torchtidy.dataflow.graph import Op, Value
-from torchtidy.dataflow.lane_cost import lane_cost
-from torchtidy.dataflow.lane_hazards import find_hazard, place_of
-from torchtidy.dataflow.lane_numerics import find_doubt, is_exact, random_op
-from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.lanes.cost import lane_cost
+from torchtidy.dataflow.lanes.hazards import find_hazard, place_of
+from torchtidy.dataflow.lanes.numerics import find_doubt, is_exact, random_op
+from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.layout import same_strides
 from torchtidy.dataflow.stores import Stores
 from torchtidy.passes.base import Declined, NotFaster

@@ -7,7 +7,7 @@ from typing import Any
 from torchtidy.dataflow.columns import Column, Indexed, Joined, Numbers, Packed, Shared, in_dependency_order
 from torchtidy.dataflow.graph import Op, Size, Value
 from torchtidy.dataflow.joins import Join
-from torchtidy.dataflow.lane_hazards import owner
+from torchtidy.dataflow.lanes.hazards import owner
 from torchtidy.passes.base import Declined
 from torchtidy.passes.batching import layer_rules, loss_rules  # noqa: F401 (they register rules)
 from torchtidy.passes.batching.indexing import Spread, spread

@@ -3,7 +3,7 @@
 from math import prod
 
 from torchtidy.dataflow.graph import Op, Size, Value
-from torchtidy.dataflow.lane_calls import batched_equation
+from torchtidy.dataflow.lanes.calls import batched_equation
 from torchtidy.passes.batching.rules import Arguments, Result, call, lane_count, only_first, rule
 from torchtidy.passes.batching.shapes import Batch, aligned, cast, in_every_lane, move_dim, reshape
 from torchtidy.passes.editor import Editor

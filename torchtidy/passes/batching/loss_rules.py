@@ -3,7 +3,7 @@
 from math import prod
 
 from torchtidy.dataflow.graph import Op, Value
-from torchtidy.dataflow.lane_numerics import ELEMENTWISE_LOSSES
+from torchtidy.dataflow.lanes.numerics import ELEMENTWISE_LOSSES
 from torchtidy.passes.batching.rules import Arguments, Result, call, lane_count, rule
 from torchtidy.passes.batching.shapes import Batch, aligned, in_every_lane, reshape
 from torchtidy.passes.editor import Editor

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from torchtidy.dataflow.lane_numerics import UNDER_AUTOCAST
+from torchtidy.dataflow.lanes.numerics import UNDER_AUTOCAST
 from torchtidy.dataflow.regions import HALF_PRECISION
 from torchtidy.dataflow.uneven_linears import UnevenLinears
 from torchtidy.passes.base import Declined, NotFaster

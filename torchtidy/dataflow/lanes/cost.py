@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torchtidy.dataflow.columns import Indexed, Stacked
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.regions import is_view
 
 # Above this, a loop is more likely there to bound memory than by mistake.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torchtidy.dataflow.columns import Indexed, Joined, Numbers, Shared
 from torchtidy.dataflow.graph import Op, Value
-from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.regions import CASTS, HALF_PRECISION, MATMULS, RESHAPES, is_view, kind
 
 UNDER_AUTOCAST = "under autocast, batched kernels round differently, by more than float32 results may differ"

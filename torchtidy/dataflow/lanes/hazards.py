@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchtidy.dataflow.columns import Shared
 from torchtidy.dataflow.graph import Op, Value
-from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.pieces import READS, Piece, are_apart, whole
 from torchtidy.dataflow.regions import is_view
 from torchtidy.dataflow.stores import Stores

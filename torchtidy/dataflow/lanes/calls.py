@@ -9,7 +9,7 @@ from typing import Any
 
 from torchtidy.dataflow.columns import Column, Packed, Shared
 from torchtidy.dataflow.graph import Op, UnknownNumber
-from torchtidy.dataflow.lane_numerics import ELEMENTWISE_LOSSES
+from torchtidy.dataflow.lanes.numerics import ELEMENTWISE_LOSSES
 from torchtidy.dataflow.regions import CASTS, MATMULS, RESHAPES, TRANSPOSES, kind, permutation
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}

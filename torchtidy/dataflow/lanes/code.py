@@ -8,9 +8,9 @@ from itertools import pairwise
 
 from torchtidy.dataflow.columns import Column, Indexed, Joined, Numbers, Packed, Shared, Stacked
 from torchtidy.dataflow.graph import UnknownNumber, Value
-from torchtidy.dataflow.lane_calls import ELEMENTWISE, Calls, Unprintable, literal, varies
-from torchtidy.dataflow.lane_names import source_names
-from torchtidy.dataflow.lanes import Lanes
+from torchtidy.dataflow.lanes.calls import ELEMENTWISE, Calls, Unprintable, literal, varies
+from torchtidy.dataflow.lanes.names import source_names
+from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.pieces import Axis
 from torchtidy.dataflow.regions import describe, kind
 from torchtidy.dataflow.stores import Stores

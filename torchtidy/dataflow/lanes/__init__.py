@@ -1,0 +1,1 @@
+"""Repeated work whose iterations, or lanes, could all run at once."""
