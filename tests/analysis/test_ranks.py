@@ -253,7 +253,7 @@ def test_a_scheduler_that_does_not_answer(job, monkeypatch):
             torchtidy.analyze(job, scheduler=f"tcp://127.0.0.1:{not_listening.getsockname()[1]}")
 
 
-def test_a_scheduler_without_dask_names_the_extra(job, monkeypatch):
+def test_a_scheduler_without_dask_says_what_to_install(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(TorchtidyError, match=r"torchtidy\[dask\]"):
+    with pytest.raises(TorchtidyError, match="needs Dask: pip install"):
         torchtidy.analyze(job, scheduler="unused")
