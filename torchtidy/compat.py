@@ -170,6 +170,15 @@ def is_jit_or_fx_tracing() -> bool:
     return bool(torch._C._is_tracing() or getattr(module, "is_fx_symbolic_tracing", module.is_fx_tracing)())
 
 
+def is_in_forward_ad() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def native_layer_functions() -> Any:
+    """The bindings under `torch.nn.functional`. Dynamo records one where it inlines a wrapper like `pad`."""
+    return torch._C._nn
+
+
 def has_global_hooks() -> bool:
     return bool(torch.nn.modules.module._has_any_global_hook())
 

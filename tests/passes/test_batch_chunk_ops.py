@@ -15,7 +15,7 @@ CHUNKED = {
         [a * b for a, b in zip(x.split(4, 1), x.exp().chunk(6, 1), strict=True)]
     ),
     "some pieces": lambda x, w: torch.cat([F.gelu(part) for part in x.split(4, 1)[1:5]], 1),
-    "listed": lambda x, w: [F.linear(part, w).relu() for part in x.split(4, 1)],
+    "listed": lambda x, w: [F.linear(part, w).relu() for part in x.sin().split(4, 1)],
 }
 
 

@@ -46,7 +46,8 @@ def two_layers_deep(x, *p):
 
 
 def listed(x, *p):
-    return [F.linear(x, *layer).relu() for layer in layers(p)]
+    trunk = x.tanh()
+    return [F.linear(trunk, *layer).relu() for layer in layers(p)]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,8 @@ def test_large_siblings_are_left_alone():
 
 def test_heads_with_two_loose_results_are_declined():
     def both(x, *p):
-        hidden = [F.linear(x, *layer) for layer in layers(p)]
+        trunk = x.tanh()
+        hidden = [F.linear(trunk, *layer) for layer in layers(p)]
         return hidden[0] + hidden[1].exp(), [each.tanh() for each in hidden]
 
     assert_declined(both, randn(3, 4), *parameters(), because="in place of None")
@@ -99,7 +101,8 @@ class Tasks(nn.Module):
         self.heads = nn.ModuleList(nn.Linear(4, width) for width in widths)
 
     def forward(self, x):
-        return [head(x) for head in self.heads]
+        trunk = x.tanh()
+        return [head(trunk) for head in self.heads]
 
 
 @pytest.mark.parametrize("widths", [[2] * HEADS, [2, 3, 1, 2, 6]])

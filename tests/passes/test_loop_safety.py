@@ -124,7 +124,8 @@ def test_allow_random_draws_for_each_iteration():
 
 def test_results_do_not_share_memory_with_the_input_or_one_another():
     def listed(x):
-        return [x[i] * 2 + 1 for i in range(N)], torch.stack([x[i : i + 1] for i in range(N)] * 2)
+        x = x.sin()
+        return x, [x[i] * 2 + 1 for i in range(N)], torch.stack([x[i : i + 1] for i in range(N)] * 2)
 
     assert_batched(listed, randn(N, 4), by="vectorize-loop")
 

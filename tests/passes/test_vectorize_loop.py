@@ -89,7 +89,7 @@ def two_results(x, w):
 
 
 def joined_and_listed(x, w):
-    hidden = [(row @ w).tanh() for row in x]
+    hidden = [(row @ w).tanh() for row in x.sin()]
     return torch.cat([h * 2 for h in hidden]), hidden[1].exp(), hidden[4].sin()
 
 
@@ -101,7 +101,7 @@ LOOPS = {
     "hstack": lambda x, w: torch.hstack([x[i].exp().sum() for i in range(N)]),
     "among others": lambda x, w: torch.cat([w[0], *(x[i] * 2 + 1 for i in range(N)), w[1]]),
     "summed": lambda x, w: sum(F.mse_loss(x[i], w[:, 0]) for i in range(N)),
-    "listed": lambda x, w: [(x[i] @ w).tanh() * 2 for i in range(N)],
+    "listed": lambda x, w: [(row @ w).tanh() * 2 for row in x.sin()],
     "backwards": lambda x, w: torch.stack([x[-i].sin() * 2 for i in range(1, N)]),
     "every other": lambda x, w: torch.stack([x[i].sin() * 2 + 1 for i in range(1, N, 2)]),
     "columns": lambda x, w: torch.stack([x[:, k].cumsum(0) * w[k, 0] for k in range(5)], 1),

@@ -9,7 +9,7 @@ from typing import Any
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.constants import constant_ops
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.purity import is_deterministic, is_recomputed
+from torchtidy.dataflow.purity import is_deterministic, is_handed_to_numpy, is_recomputed
 from torchtidy.dataflow.regions import in_order, is_view, sole_reader
 
 
@@ -80,9 +80,16 @@ def _number(graph: Graph) -> dict[Op, Op]:
                 originals[op] = original
                 same.update(zip(op.outputs, original.outputs, strict=True))
         written = op.inputs if op.opaque and op.phase != "backward" else op.writes
+        if graph.recorded and is_handed_to_numpy(op):
+            written = [*op.inputs, *graph.shared(_host_data)]
         for value in written:
             versions[value.storage] = versions.get(value.storage, 0) + 1
     return originals
+
+
+def _host_data(graph: Graph) -> list[Value]:
+    """The inputs that may lie in an array's memory, as an observation does that a simulator updates."""
+    return [v for v in graph.inputs if v.device == "cpu" and not (v.is_parameter or v.is_buffer)]
 
 
 def _may_be_reused(op: Op) -> bool:
@@ -129,20 +136,24 @@ def _outputs_reached(graph: Graph, returned: frozenset[Value]) -> dict[Value, in
     """For each value, as bits, the tensors that outlive the graph and would send it a gradient."""
     reached: dict[Value, int] = {}
     written: dict[int, int] = {}  # by storage: a write through one view gives all of them its history
-    bits = 0
+    bits: dict[int, int] = {}  # by storage too, since views of one tensor share its history
+    handed_out = {value.storage for value in returned}
+
+    def bit(value: Value) -> int:
+        return bits.setdefault(value.storage, 1 << len(bits))
+
     for op in reversed(graph.ops):
         mask = 0
         for value in op.outputs:
             if not value.requires_grad:
                 continue
             if value in returned or (op.writes and graph.aliases(value)[0].producer is None):
-                reached[value], bits = reached.get(value, 0) | 1 << bits, bits + 1
+                reached[value] = reached.get(value, 0) | bit(value)
             written[value.storage] = written.get(value.storage, 0) | reached.get(value, 0)
             mask |= reached.get(value, 0)
             if op.writes:
-                for alias in graph.aliases(value):
-                    if alias in returned and alias is not value:
-                        mask, bits = mask | 1 << bits, bits + 1
+                if value.storage in handed_out:
+                    mask |= bit(value)
                 mask |= written[value.storage]
         for value in op.inputs:
             reached[value] = reached.get(value, 0) | mask

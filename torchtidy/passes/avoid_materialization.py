@@ -178,9 +178,13 @@ def _selected(use: Selection, match: OneHot, index: Value, factor: Value | None,
         value = value if factor is None else edit.call("mul", value, factor)
         return edit.call("neg", value) if match.is_negated else value
 
+    def saved(value: Value) -> Value:
+        """Unlike the product, `gather` and `index_add` keep their source for backward."""
+        return private(edit, value, since=use.ops[0], from_caller=True) if value.requires_grad else value
+
     last = use.ops[-1]
     if use.form == "entries":
-        picked = edit.call("gather", use.table, -1, edit.call("unsqueeze", index, -1))
+        picked = edit.call("gather", saved(use.table), -1, edit.call("unsqueeze", index, -1))
         return edit.repeat(last, self=weighted(cast(edit, picked, operand(last).dtype)))[0]
     edit.before(last)
     table = cast(edit, use.table, last.output.dtype)
@@ -188,7 +192,7 @@ def _selected(use: Selection, match: OneHot, index: Value, factor: Value | None,
         if table.device != "cpu":
             raise Declined("on this device index_add sums in an order that changes from run to run")
         zeros = edit.call("new_zeros", table, list(last.output.shape))
-        return edit.call("index_add", zeros, 0, index, weighted(table))
+        return edit.call("index_add", zeros, 0, index, saved(weighted(table)))
     rows = weighted(edit.call("embedding", edit.call("t", table) if use.form == "columns" else table, index))
     bias = last.args.get("bias")
     return rows if bias is None else edit.call("add", rows, cast(edit, bias, rows.dtype))

@@ -101,6 +101,8 @@ class Compiler:
         self.rewrites.declined += result.declined
         if result.modified and result.writes_inputs:
             compiled = _unless_sharing_changes(compiled, gm.forward, example_inputs)
+        if result.modified and self.options.backend is None:
+            compiled = _unless_in_forward_ad(compiled, gm.forward)
         if any(gm.graph.find_nodes(op="call_function", target=switch) for switch in compat.mode_switches()):
             compiled = leaving_modes_on_error(compiled)
         return compiled
@@ -167,6 +169,15 @@ def _declare_constants(gm: fx.GraphModule) -> None:
             node.replace_all_uses_with(lifted)
             lifted.args = (node,)
     gm.recompile()
+
+
+def _unless_in_forward_ad(rewritten: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo does not guard on dual tensors, and fused kernels have no forward derivative."""
+
+    def choose(*inputs: Any) -> Any:
+        return (original if compat.is_in_forward_ad() else rewritten)(*inputs)
+
+    return choose
 
 
 def _unless_sharing_changes(

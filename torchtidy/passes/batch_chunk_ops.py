@@ -24,6 +24,7 @@ class BatchChunkOps(Pass[Lanes]):
 
     - A piece or an operand changes in place while the pieces are being read.
     - The ops draw random numbers, unless `allow_random=True`, or would round differently in half precision.
+    - Results are returned apart and share no earlier work, so that each may get a `backward` of its own.
     - The pieces are large enough to hide their overhead. A loop over large chunks is usually there to save
       memory. Close calls are timed.
     """

@@ -33,6 +33,7 @@ class BatchLinears(Pass[Lanes | UnevenLinears]):
       Close calls are timed.
     - A weight or an input changes in place between the first layer and the last.
     - The siblings draw random numbers, unless `allow_random=True`, or run under autocast.
+    - Results are returned apart and share no earlier work, so that each may get a `backward` of its own.
     - They have several results that are used one by one, so that an unused head could not be told.
     """
 

@@ -27,12 +27,13 @@ class _Fallback:
         self._called = [
             original.get_submodule(str(n.target)) for n in original.graph.find_nodes(op="call_module")
         ]
+        self._parameters = list(original.parameters())
         self._kind, self._tracked = self._describe(leaves(list(examples)))
 
     def is_needed(self, inputs: list[Any]) -> bool:
         kind, tracked = self._describe(inputs)
         # What was rewritten with gradients in mind also holds without them.
-        return kind != self._kind or not tracked <= self._tracked
+        return kind != self._kind or not tracked <= self._tracked or compat.is_in_forward_ad()
 
     def _describe(self, inputs: list[Any]) -> tuple[Any, set[int]]:
         mode = Mode.current()
@@ -41,7 +42,8 @@ class _Fallback:
             for given in inputs
         ]
         modules = [(module.training, compat.has_hooks(module)) for module in self._called]
-        tracked = {at for at, given in enumerate(inputs) if getattr(given, "requires_grad", False)}
+        read = (*inputs, *self._parameters)
+        tracked = {at for at, given in enumerate(read) if getattr(given, "requires_grad", False)}
         kind = tensors, modules, mode.autocast, self._writes_inputs and sharing(filter(has_storage, inputs))
         return kind, {-1, *tracked} if mode.grad else set()
 

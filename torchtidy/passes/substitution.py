@@ -22,7 +22,7 @@ from torchtidy.passes.lift import Lifted
 from torchtidy.passes.liveness import Edits
 from torchtidy.passes.metadata import NoMetadata, mapped
 
-_READ_THE_LAYOUT = ("as_strided", "as_strided_copy", "as_strided_scatter")
+_READ_THE_LAYOUT = ("as_strided", "as_strided_copy", "as_strided_scatter", "view_as_complex")
 _LAYOUT_BUDGET = 2000  # ops through which other strides are followed before a copy is made instead
 
 
@@ -199,7 +199,9 @@ class Substitution:
     def layout_serves(self, old: Value, new: Value) -> bool:
         """Follow other strides through the graph until they are gone, and see that nothing minds them."""
         is_moved = old.offset != new.offset or not same_strides(old, new)
-        if is_moved and any(user.name in _READ_THE_LAYOUT for v in self._views(old) for user in v.users):
+        # No guard holds an input to the offset that its example had.
+        is_moved = is_moved or (old.storage != new.storage and new.storage in self._lifted.outside)
+        if is_moved and any(_reads_layout(user) for view in self._views(old) for user in view.users):
             return False
         if same_strides(old, new):
             return True
@@ -225,7 +227,7 @@ class Substitution:
         return True
 
     def _outputs_with(self, op: Op, changed: dict[Value, Value]) -> tuple[Value, ...] | None:
-        if op.opaque or op.random or op.writes or op.name in _READ_THE_LAYOUT:
+        if op.opaque or op.random or op.writes or _reads_layout(op):
             return None
         args = mapped(op.args, lambda leaf: changed.get(leaf, leaf) if isinstance(leaf, Value) else leaf)
         try:
@@ -238,3 +240,8 @@ class Substitution:
             for before, after in zip(op.outputs, redone.outputs, strict=True)
         )
         return redone.outputs if same_choice else None
+
+
+def _reads_layout(op: Op) -> bool:
+    """Whether the op's result, or its success, depends on where in memory its input starts."""
+    return op.name in _READ_THE_LAYOUT or (op.name, op.overload) == ("view", "dtype")

@@ -96,8 +96,8 @@ def _name(node: fx.Node) -> str:
 @lru_cache(maxsize=1)
 def _torch_functions() -> frozenset[Any]:
     """The bindings of ATen ops: the public functions that are named after one."""
-    homes = (torch, torch.Tensor, torch.nn.functional, torch.linalg, torch.special, torch.fft)
     prefixes: dict[Any, str] = {torch.linalg: "linalg_", torch.special: "special_", torch.fft: "fft_"}
+    homes = (torch, torch.Tensor, torch.nn.functional, compat.native_layer_functions(), *prefixes)
     names = compat.aten_names()
     found = {
         function

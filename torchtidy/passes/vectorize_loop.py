@@ -33,6 +33,7 @@ class VectorizeLoop(Pass[Lanes | Selects]):
     - Half precision would round differently: products under autocast, and sums over the iterations.
     - Results that need gradients are used one by one, and one that is left out could spread NaN to the rest.
     - A result that needs a gradient is returned or hooked, and is also used inside the loop.
+    - Results are returned apart and share no earlier work, so that each may get a `backward` of its own.
     - An op has no rule, and `vmap` would only loop over it.
     - The iterations are large enough to hide their overhead, or batching them needs over 256 MiB in one
       tensor. Close calls, and bodies that need `vmap`, are timed.

@@ -12,6 +12,7 @@ from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.layout import same_strides
 from torchtidy.dataflow.stores import Stores
 from torchtidy.passes.base import Declined, NotFaster
+from torchtidy.passes.batching.backward import require_one_backward
 from torchtidy.passes.batching.emitter import Emitter
 from torchtidy.passes.batching.indexing import Spread
 from torchtidy.passes.batching.runtime import join_watched, part_watched
@@ -30,6 +31,7 @@ def batch_lanes(lanes: Lanes, edit: Editor) -> None:
         raise Declined(doubt)
     if _bypasses_a_result(lanes, edit):
         raise Declined("a result is both handed out and used in the loop, and would lose that gradient")
+    require_one_backward(edit, (pack.ops for pack in lanes.packs))
     if (draw := random_op(lanes)) and not edit.allow_random:
         raise Declined(f"`{draw.name}` would draw other random numbers; allow_random=True permits that")
     if not is_exact(lanes):

@@ -37,10 +37,14 @@ class Spread:
 
     def index_tensors(self, edit: Editor) -> list[Value]:
         device = self.view.device
+
+        def copied(index: Value) -> Value:
+            """The loop read plain numbers. Backward keeps this tensor, so nobody else may change it."""
+            moved = cast(edit, on_device(edit, reshape(edit, index, index.shape[:1]), device), "int64")
+            return edit.call("clone", moved) if moved.storage == index.storage else moved
+
         return [
-            constant(edit, index, "int64", device)
-            if isinstance(index, list)
-            else cast(edit, on_device(edit, reshape(edit, index, index.shape[:1]), device), "int64")
+            constant(edit, index, "int64", device) if isinstance(index, list) else copied(index)
             for index in self.indices
         ]
 

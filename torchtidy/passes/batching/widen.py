@@ -6,6 +6,7 @@ from torchtidy.dataflow.lanes.numerics import UNDER_AUTOCAST
 from torchtidy.dataflow.regions import HALF_PRECISION
 from torchtidy.dataflow.uneven_linears import UnevenLinears
 from torchtidy.passes.base import Declined, NotFaster
+from torchtidy.passes.batching.backward import require_one_backward
 from torchtidy.passes.batching.runtime import join_watched, part_watched
 from torchtidy.passes.editor import Editor
 
@@ -18,6 +19,7 @@ def widen(group: UnevenLinears, edit: Editor) -> None:
         raise Declined(
             UNDER_AUTOCAST if first.autocast else "a sum in half precision depends too much on its order"
         )
+    require_one_backward(edit, [group.linears])
     edit.inexact()
     edit.before(first)
     is_watched = group.join is None and any(values[0].requires_grad for values in group.parameters)
