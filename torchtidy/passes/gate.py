@@ -14,7 +14,7 @@ import torch
 from torchtidy import compat
 from torchtidy.passes.backend import Compiler, GraphBreak
 from torchtidy.passes.modes import Mode
-from torchtidy.passes.tracing import MAX_NODES, Retrace, TooLarge, is_left_alone, tracing
+from torchtidy.passes.tracing import MAX_NODES, Retrace, TooLarge, is_always_left_alone, is_left_alone, tracing
 from torchtidy.source import Frame, Site, is_framework
 
 _UPDATER = re.compile(r"(?:Optimizer|GradScaler)\.|<function \w+\.step |_torchdynamo_disable")
@@ -76,7 +76,7 @@ class Gate:
         answer, code = self._answer(frame, convert), frame.f_code
         if (answer is self._skip or answer is self._skip_all) and not self._compiles[code]:
             self._asked[code] += 1
-            if self._asked[code] > _OFTEN:
+            if self._asked[code] > _OFTEN or is_always_left_alone(code):
                 compat.mark_code(code, self._frequent.setdefault(code, answer))
         return answer
 

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
@@ -81,10 +81,14 @@ def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool
         yield
 
 
+def is_always_left_alone(code: CodeType) -> bool:
+    return code in _WHOLE_FUNCTIONS or code.co_filename.startswith(_OPTIM_FOLDER)
+
+
 def is_left_alone(frame: Any) -> bool:
     """Whether a frame is backward, part of an optimizer or a loader, or a wrapper around one."""
     code = frame.f_code
-    if code in _WHOLE_FUNCTIONS or code.co_filename.startswith(_OPTIM_FOLDER):
+    if is_always_left_alone(code):
         return True
     names = code.co_varnames
     first = frame.f_locals.get(names[0]) if names else None
