@@ -9,6 +9,7 @@ from torchtidy.analysis.ragged_loops import ragged_loops
 from torchtidy.analysis.repeated_work import BASIS, SYMPTOMS, fix_for, graph_break, match_of, op_names
 from torchtidy.analysis.run import Run
 from torchtidy.analysis.trace_loops import TraceLoop, find_trace_loops, trace_saving_s
+from torchtidy.analysis.work import Work
 from torchtidy.dataflow.lanes.cost import lane_cost, overhead_s
 from torchtidy.dataflow.lanes.names import source_names
 from torchtidy.dataflow.likeness import Likeness
@@ -86,8 +87,15 @@ class ForLoopIndexing(Pattern):
             yield from _in_trace(run)
             return
         for loop in indexing_loops(run.graph):
-            yield _stepwise(loop) if loop.is_recurrence else _batchable(loop)
+            yield _within_its_cost(run, _stepwise(loop) if loop.is_recurrence else _batchable(loop))
         yield from (loop.match(run.graph) for loop in run.graph.shared(ragged_loops) if not loop.is_split)
+
+
+def _within_its_cost(run: Run, match: Match) -> Match:
+    """The model assumes a typical machine, and this one may be faster."""
+    if match.modelled_s and (profiled_s := Work.of(run, [match]).profiled_s):
+        match.modelled_s = min(match.modelled_s, profiled_s)
+    return match
 
 
 def _batchable(loop: IndexingLoop) -> Match:

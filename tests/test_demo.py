@@ -4,6 +4,7 @@ from pathlib import Path
 import torch
 
 import torchtidy
+from tests.support.live import matches
 from torchtidy.cli import main
 
 DEMO = Path(__file__).parent.parent / "examples" / "train_demo.py"
@@ -30,3 +31,10 @@ def test_optimize_rewrites_both_and_keeps_the_losses():
         torch.tensor(list(training(optimized, 4))), torch.tensor(list(training(steps=4)))
     )
     assert {entry.name for entry in models[0].rewrites.applied} == {"split-cat", "vectorize-loop"}
+
+
+def test_a_modelled_saving_is_no_more_than_the_loop_took(monkeypatch):
+    monkeypatch.setattr("torchtidy.patterns.for_loop_indexing.overhead_s", lambda ops, graph: 1000.0)
+    losses = runpy.run_path(str(DEMO))["training"]()
+    ((_, match),) = matches(lambda: next(losses), "for-loop-indexing")
+    assert 0 < match.modelled_s < 100
