@@ -170,6 +170,11 @@ def is_jit_or_fx_tracing() -> bool:
     return bool(torch._C._is_tracing() or getattr(module, "is_fx_symbolic_tracing", module.is_fx_tracing)())
 
 
+def ends_in_graph_break(gm: Any) -> bool:
+    """Whether Dynamo made this graph of a part of a function, which goes on with the graph's results."""
+    return bool(getattr(getattr(gm, "compile_subgraph_reason", None), "graph_break", False))
+
+
 def is_in_forward_ad() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
 

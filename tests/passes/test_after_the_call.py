@@ -122,3 +122,27 @@ def test_padding_is_understood():
     with at_any_cost():
         result = assert_same(padded, randn(N, 4))
     assert any("run as one" in entry.detail for entry in result.applied)
+
+
+def test_a_derivative_by_a_piece_goes_through_the_join():
+    def residual(points, weight):
+        x, t = points[:, :2], points[:, 2:]
+        field = (torch.cat([x, t], 1) @ weight.T).tanh()
+        return torch.autograd.grad(field.sum(), x, create_graph=True)
+
+    x, w, _ = inputs()
+    fast = torchtidy.optimize(residual)
+    torch.testing.assert_close(fast(x, w), residual(x, w))
+    assert any("bypass" in entry.detail for entry in fast.rewrites.declined)
+
+
+@pytest.mark.parametrize("joins_it_twice", [False, True])
+def test_a_returned_piece_never_gets_only_a_part_of_its_gradient(joins_it_twice):
+    def pieces(x, w, y):
+        a, b = x.chunk(2)
+        return a, torch.cat([a, b, a]).sin().sum() if joins_it_twice else torch.cat(
+            [a, b]
+        ).sin().sum() + a.sum()
+
+    results = [function(*inputs()) for function in both(pieces)[1]]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, piece) for piece, loss in results))

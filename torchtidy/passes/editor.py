@@ -8,6 +8,7 @@ import torch
 from torchtidy.dataflow.graph import Op, Value
 from torchtidy.dataflow.layout import dense_strides, has_strides
 from torchtidy.passes.base import Declined
+from torchtidy.passes.bypass import require_no_bypass
 from torchtidy.passes.lift import Lifted
 from torchtidy.passes.liveness import Edits, Position
 from torchtidy.passes.lower import as_function
@@ -133,6 +134,7 @@ class Editor:
             if not substitution.check(old, new):
                 edits.replaced[old] = self._copy(old, new, substitution)
         self._check_erased()
+        require_no_bypass(self._lifted, edits)
         if self._must_measure:
             self.note(require_faster(self._lifted, edits, self._lifted.modes[self._anchor]))
         return substitution.sharing

@@ -14,7 +14,14 @@ import torch
 from torchtidy import compat
 from torchtidy.passes.backend import Compiler, GraphBreak
 from torchtidy.passes.modes import Mode
-from torchtidy.passes.tracing import MAX_NODES, Retrace, TooLarge, is_always_left_alone, is_left_alone, tracing
+from torchtidy.passes.tracing import (
+    MAX_NODES,
+    Retrace,
+    TooLarge,
+    is_always_left_alone,
+    is_left_alone,
+    tracing,
+)
 from torchtidy.source import Frame, Site, is_framework
 
 _UPDATER = re.compile(r"(?:Optimizer|GradScaler)\.|<function \w+\.step |_torchdynamo_disable")
