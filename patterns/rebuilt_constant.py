@@ -44,6 +44,7 @@ class RebuiltConstant(Pattern):
     slug = "rebuilt-constant"
     title = "Constant rebuilt in every step"
     fix_pass = "reuse-results"
+    covers = ("for-loop-indexing",)
 
     def check(self, run: Run) -> Iterator[Match]:
         graph = run.dataflow()

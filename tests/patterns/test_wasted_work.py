@@ -1,8 +1,10 @@
 """needless-materialization, growing-cat, repeated-computation and rebuilt-constant."""
 
 import itertools
+import math
 import random
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -178,6 +180,62 @@ def test_constants():
     fine = [Changing(), with_a_counter(), padded, lambda x: shifted(x, random.random())]
     fine += [lambda x: x + torch.zeros(4, 8), lambda x: x * torch.tensor(x.tolist()).exp()]
     assert_found_only_in("rebuilt-constant", spellings.CONSTANTS, fine, lambda: matrices(4))
+
+
+def with_slopes(x):
+    slopes = [2 ** -(head + 1) for head in range(x.shape[0])]
+    return x + torch.tensor(slopes)[:, None] * torch.arange(8)
+
+
+def test_a_formula_in_a_list_is_a_constant_and_data_in_one_is_not():
+    rewards, lengths = [0.5] * 8, [3, 1, 4, 1]
+
+    def with_padding(x):
+        mask = torch.zeros(4, 8)
+        for row in range(4):
+            length = lengths[row]
+            mask[row, :length] = 1
+        return x * mask.exp()
+
+    def filled_by_numpy(x):
+        mask = torch.zeros(8)
+        mask.numpy()[random.randrange(8)] = 1
+        return x * mask.exp()
+
+    slow = [with_slopes, lambda x: x * torch.Tensor([math.exp(-i * i / 2) for i in range(8)]).sqrt()]
+    fine = [
+        lambda x: x * torch.tensor(rewards).exp(),
+        lambda x: x * torch.tensor([2 * reward for reward in rewards]).exp(),
+        lambda x: x * torch.tensor([rewards[i] for i in range(8)]).exp(),
+        lambda x: x * torch.tensor([random.random() for _ in range(8)]).exp(),
+        with_padding,
+        filled_by_numpy,
+    ]
+    found = assert_found_only_in("rebuilt-constant", slow, fine, lambda: matrices(4))
+    assert found[0][0].evidence == "likely"
+
+
+def test_a_constant_that_a_loop_fills_is_one_finding():
+    (x,) = matrices(16)
+
+    def step():
+        band = torch.zeros(16, 16)
+        for i in range(16):
+            band[i, max(0, i - 4) : i + 1] = 1
+        return band @ x
+
+    assert [slug for slug, _ in matches(step)] == ["rebuilt-constant"]
+
+
+def test_an_input_that_numpy_updates_is_not_unchanged():
+    policy, state = nn.Linear(8, 8).requires_grad_(False), np.zeros((4, 8), np.float32)
+    observation = torch.from_numpy(state)
+
+    def step():
+        for _ in range(3):
+            state[:] = policy(observation).tanh().numpy()
+
+    assert not matches(step, "repeated-computation")
 
 
 def test_replay_measures_each_and_says_what_optimize_saves():

@@ -81,9 +81,11 @@ class Checked:
             explaining = [
                 m for other, found in standing.items() if pattern.slug in other.explains for m in found
             ]
+            covering = (m for other, found in standing.items() if pattern.slug in other.covers for m in found)
+            covered = {op for match in covering for op in match.ops}
             by_place = defaultdict(list)
             for match in _apart_from(explaining, matches, self.run):
-                if match not in self.suppressed:
+                if match not in self.suppressed and not (match.ops and covered.issuperset(match.ops)):
                     by_place[_place(match)].append(match)
             causes += [Cause(self.run, pattern, tuple(group)) for group in by_place.values()]
         return causes

@@ -61,6 +61,8 @@ class Pattern(ABC):
     fix_pass: ClassVar[str | None] = None
     # Patterns whose matches are only symptoms where they share work with one of ours.
     explains: ClassVar[tuple[str, ...]] = ()
+    # Patterns whose matches are only symptoms where ours hold all of their work.
+    covers: ClassVar[tuple[str, ...]] = ()
     # A pattern that reports what others leave unexplained runs after those with a lower number.
     residual: ClassVar[int] = 0
 

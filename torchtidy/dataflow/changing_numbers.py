@@ -6,6 +6,7 @@ A recording holds one step, and the profiler does not keep these numbers, so onl
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -26,6 +27,7 @@ _PURE_MODULES = frozenset({"math", "np", "numpy", "torch", "F"})
 _PURE_FUNCTIONS = frozenset({"abs", "float", "int", "max", "min", "pow", "range", "round", "sqrt", "log"})
 # A change in any of these shows in the shapes, which are compared between steps.
 _TRAITS = frozenset({"shape", "size", "ndim", "dim", "numel", "len", "dtype", "device"})
+_MAKES_TENSOR = re.compile(r"(?:as_)?tensor|(?:Float|Double|Long|Int|Bool)?Tensor")
 _TENSOR_METHODS = frozenset(
     {
         *("float", "double", "half", "long", "int", "bool", "to", "type", "type_as", "cuda", "contiguous"),
@@ -59,6 +61,22 @@ def assigns_fixed_number(site: Site) -> bool:
     parts = [part.operand if isinstance(part, ast.UnaryOp) else part for part in values]
     is_computed = all(isinstance(part, (ast.Constant, ast.Call, ast.BinOp)) for part in parts)
     return bool(values) and is_computed and not reader.changes(values, 0)
+
+
+def is_generated(site: Site) -> bool:
+    """Whether the site makes its tensors from formulas, as `torch.tensor([2**-i for i in range(8)])` does."""
+    reader = _Reader(site)
+    calls = [node for node in reader.nodes_at(0) if isinstance(node, ast.Call) and node.args]
+    given = [call.args[0] for call in calls if _MAKES_TENSOR.fullmatch(_called(call))]
+    return bool(given) and all(map(reader.is_formula, given)) and not reader.changes(given, 0)
+
+
+def stores_by_data(site: Site) -> bool:
+    """Whether the site is like `mask[i, : lengths[i]] = 1`, and not `mask[i, : i + 1] = 1`."""
+    reader = _Reader(site)
+    targets = [t for node in reader.nodes_at(0) if isinstance(node, ast.Assign) for t in node.targets]
+    indices = [target.slice for target in targets if isinstance(target, ast.Subscript)]
+    return any(map(_looks_up, reader.with_definitions(indices))) or reader.changes(indices, 0)
 
 
 def is_replaced(buffer: str, site: Site) -> bool:
@@ -116,6 +134,34 @@ class _Reader:
         fresh = [node for node in nodes if (node, depth) not in self._seen]
         self._seen.update((node, depth) for node in fresh)
         return any(self._changes(node, depth) for node in fresh)
+
+    def with_definitions(self, nodes: Sequence[ast.AST]) -> list[ast.AST]:
+        """Every part of these expressions, and of what their function assigns to the names in them."""
+        parts = [part for node in nodes for part in ast.walk(node)]
+        followed = set()
+        for part in parts:  # which grows meanwhile
+            if isinstance(part, ast.Name) and part.id not in followed:
+                followed.add(part.id)
+                parts += [each for value in self._assigned(part) for each in ast.walk(value)]
+        return parts
+
+    def is_formula(self, node: ast.AST) -> bool:
+        """Whether it is a comprehension over ranges that looks nothing up, or a name for one."""
+        if isinstance(node, ast.Name):
+            values = self._assigned(node)
+            return len(values) == 1 and isinstance(values[0], ast.ListComp) and self.is_formula(values[0])
+        return isinstance(node, ast.ListComp) and not any(map(_looks_up, self.with_definitions([node])))
+
+    def _assigned(self, name: ast.Name) -> list[ast.AST]:
+        source = self._source(0)
+        scope = source.functions(name)[0]
+        stores = (each for each in source.stores.get(name.id, ()) if source.functions(each)[0] is scope)
+        statements = (
+            next((s for s in source.around(each) if isinstance(s, ast.stmt)), None)
+            for each in stores
+            if not isinstance(source.parents[each], ast.comprehension | ast.arguments)
+        )
+        return [each.value for each in statements if isinstance(each, ast.Assign)]
 
     def _source(self, depth: int) -> _Source:
         return _source_of(self._frames[depth].file)
@@ -182,10 +228,11 @@ class _Reader:
         ]
         position = names.index(parameter.arg) if parameter.arg in names else None
         given: list[ast.AST] = []
-        for call in self.nodes_at(depth + 1):
-            if isinstance(call, ast.Call):
-                given += [keyword.value for keyword in call.keywords if keyword.arg == parameter.arg]
-                given += [] if position is None else call.args[position : position + 1]
+        calls = [node for node in self.nodes_at(depth + 1) if isinstance(node, ast.Call)]
+        # A module's `forward` is called by another name.
+        for call in [each for each in calls if _called(each) == self._frames[depth].function] or calls:
+            given += [keyword.value for keyword in call.keywords if keyword.arg == parameter.arg]
+            given += [] if position is None else call.args[position : position + 1]
         return given
 
 
@@ -198,6 +245,10 @@ def _key(node: ast.AST) -> str:
     if isinstance(node, ast.Attribute):
         return f".{node.attr}"
     return node.arg if isinstance(node, ast.arg) else ast.unparse(node)
+
+
+def _looks_up(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) and getattr(node.value, "attr", "") not in _TRAITS
 
 
 def _called(call: ast.Call) -> str:

@@ -8,10 +8,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from torchtidy.dataflow.changing_numbers import assigns_fixed_number, is_replaced, number_may_change
+from torchtidy.dataflow.changing_numbers import (
+    assigns_fixed_number,
+    is_generated,
+    is_replaced,
+    number_may_change,
+    stores_by_data,
+)
 from torchtidy.dataflow.components import components
 from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.dataflow.purity import is_deterministic
+from torchtidy.dataflow.purity import is_deterministic, is_handed_to_numpy
 from torchtidy.dataflow.regions import TEMPLATES, data_inputs, in_order, is_number, is_view, kind, readers
 from torchtidy.source import source_lines
 
@@ -32,7 +38,10 @@ class Constant:
     @property
     def is_certain(self) -> bool:
         """False where a buffer or a Python number goes in, which one step cannot show to be fixed."""
-        return not (any(map(_takes_number, self.ops)) or self.buffers)
+        from_formulas = any(
+            op.name in _LITERALS and not _is_typed_out(op) for op in self.ops if not op.inputs
+        )
+        return not (any(map(_takes_number, self.ops)) or self.buffers or from_formulas)
 
     @property
     def buffers(self) -> list[Value]:
@@ -77,7 +86,14 @@ def constant_ops(graph: Graph) -> set[Op]:
             pending += [value.producer for value in varying if value.producer is not None]
             pending += [user for value in varying for user in readers(value)]
 
-    spoil([op for op in graph.ops if not _could_be_constant(op)])
+    # Only the source shows these, which is ground enough for advice but not for a rewrite.
+    generated, by_data = cache(is_generated), cache(stores_by_data)
+    formulas = {op for op in graph.named(*_LITERALS) if graph.recorded and generated(op.site)}
+    spoil([op for op in graph.ops if not _could_be_constant(op, is_formula=op in formulas)])
+    if graph.recorded:
+        spoil([op for op in graph.named("fill_", "copy_") if op in constant and by_data(op.site)])
+        shared = (alias for op in graph.ops if is_handed_to_numpy(op) for alias in graph.aliases(op.output))
+        spoil([value.producer for value in shared if value.producer is not None])
     spoil([user for value in graph.inputs if not _is_fixed(graph, value) for user in readers(value)])
     may_change = cache(number_may_change)
     spoil([op for op in constant if _takes_number(op) and may_change(kind(op), op.site)])
@@ -97,10 +113,10 @@ def _is_read_before(graph: Graph, writer: Op, constant: set[Op]) -> bool:
     )
 
 
-def _could_be_constant(op: Op) -> bool:
+def _could_be_constant(op: Op, *, is_formula: bool) -> bool:
     if op.phase != "forward" or any(value.requires_grad for value in op.outputs):
         return False
-    if op.name in _LITERALS and _is_typed_out(op):
+    if is_formula or (op.name in _LITERALS and _is_typed_out(op)):
         return True
     return (is_deterministic(op) or op.name == "clone") and not _has_dynamic_size(list(op.args.values()))
 

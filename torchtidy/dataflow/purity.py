@@ -37,3 +37,10 @@ def is_recomputed(op: Op) -> bool:
     return any(
         frame.file.replace("\\", "/").endswith("torch/utils/checkpoint.py") for frame in op.site.frames
     )
+
+
+def is_handed_to_numpy(op: Op) -> bool:
+    """Whether the op is the trace that `x.numpy()` leaves. NumPy may then write to that memory unseen."""
+    # `tolist` resolves too, but does not detach first.
+    source = op.inputs[0].producer if op.name == "resolve_neg" else None
+    return source is not None and source.name == "detach"

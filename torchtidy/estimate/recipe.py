@@ -102,6 +102,10 @@ class _Writer:
         plain = {name: self._plain(argument) for name, argument in args.items()}
         for value in op.outputs:
             self._results[value] = len(self._results)
+        if op.name == "empty" and any(user.name == "lift_fresh" for user in op.output.users):
+            # `torch.tensor` fills it without an op, and what lies in fresh memory may be NaN or denormal.
+            plain.pop("memory_format", None)
+            return Call("ones", "default", plain, 1, op.grad_enabled)
         return Call(op.name, op.overload, plain, len(op.outputs), op.grad_enabled)
 
     def _plain(self, argument: Any) -> Any:
