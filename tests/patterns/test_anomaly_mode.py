@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -74,6 +76,26 @@ def switched_on_where_autograd_is_off():
     torch.autograd.set_detect_anomaly(True)
     model, x = mlp(8, 8, 8), torch.randn(4, 8)
     return torch.no_grad()(lambda: model(x))
+
+
+@programs.near_miss
+def switched_on_for_the_first_step_only():
+    model, x, steps = mlp(8, 8, 8), torch.randn(4, 8), itertools.count()
+
+    def step():
+        with torch.autograd.set_detect_anomaly(next(steps) == 0):
+            model(x).sum().backward()
+
+    return step
+
+
+def compiled_with_its_backward():
+    model, x = torch.compile(mlp(8, 8), backend="aot_eager"), torch.randn(4, 8)
+    return lambda: model(x).sum().backward()
+
+
+def test_the_compilers_own_use_of_it_is_not_the_users():
+    check_silence(compiled_with_its_backward, SLUG, steps=1)
 
 
 @pytest.mark.parametrize("program", programs.slow_ones)

@@ -36,6 +36,7 @@ class Probes:
         self._undo = ExitStack()
         self._active = False
         self._looked = False
+        self._anomalous_steps: set[int] = set()
         self._collection: tuple[Site, float] | None = None
 
     def start(self) -> None:
@@ -55,7 +56,8 @@ class Probes:
     def step(self, *, timed: bool = False) -> None:
         if not self._active:
             return
-        self._facts.anomaly_mode |= torch.is_anomaly_enabled()
+        if torch.is_anomaly_enabled():
+            self._anomalous_steps.add(self._facts.steps)
         with self._contained("torch.compile"):
             self._compiler.note_compilations()
             self._compiler.listen()
@@ -66,7 +68,8 @@ class Probes:
     def forget(self) -> None:
         """The steps so far were warm-up."""
         facts = self._facts
-        facts.steps, facts.anomaly_mode = 0, False
+        facts.steps = 0
+        self._anomalous_steps.clear()
         facts.cleanups.clear()
         facts.compilations.clear()
         for loader in facts.loaders:
@@ -82,7 +85,9 @@ class Probes:
             self._active = False
             with self._contained("the process"):
                 self._undo.close()
-            self._facts.anomaly_mode |= torch.is_anomaly_enabled()
+            # Turning it on for a step or two is how it is meant to be used.
+            is_usual = 2 * len(self._anomalous_steps) > self._facts.steps
+            self._facts.anomaly_mode = is_usual or torch.is_anomaly_enabled()
             with self._contained("torch.compile"):
                 self._compiler.note_compilations()
                 self._compiler.note_graph_breaks()
@@ -104,8 +109,11 @@ class Probes:
     def _backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._facts.ran_backward = True
         if torch.is_anomaly_enabled():
-            self._facts.anomaly_mode = True
-            self._facts.anomalous_backward = site_from(sys._getframe())
+            site = site_from(sys._getframe())
+            # torch.compile turns it on for the backward pass that it traces.
+            if not any("_aot_autograd" in frame.file for frame in site.frames):
+                self._anomalous_steps.add(self._facts.steps)
+                self._facts.anomalous_backward = site
         return run(*args, **kwargs)
 
     def _note_cleanup(self, call: str, site: Site, started: float) -> None:
