@@ -5,6 +5,7 @@ from torchtidy.analysis.facts import Facts
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
 from torchtidy.dataflow.components import components
+from torchtidy.dataflow.dropped_gradients import dropped_gradients
 from torchtidy.dataflow.encoder_layers import encoder_layer_calls
 from torchtidy.dataflow.gradients import (
     accumulations,
@@ -24,6 +25,8 @@ _CLEARS = frozenset({"zero_", "_foreach_zero_", "detach", "detach_"})
 _CLIPS = frozenset({"_foreach_norm", "_foreach_mul_", "linalg_vector_norm", "norm", "mul_"})
 _RECORDING_S = 4e-6  # for one op: its node, and the tensors that it saves
 _SHARE_SAVED_BY_FUSING = 0.2
+_NO_GRAD = "with torch.no_grad():\n    output = model(batch)"
+_DETACH = "# In the loss that trains the other model:\nloss = criterion(critic(output.detach()), target)"
 
 
 class UnusedGradients(Pattern):
@@ -55,6 +58,9 @@ class UnusedGradients(Pattern):
     ```
 
     If those weights were meant to be trained, add them to the optimizer instead.
+
+    Where two models take turns, as in a GAN, `detach()` one's output in the other's loss. Otherwise that
+    loss computes gradients for both, and `zero_grad` throws the first one's away.
     """
 
     slug = "unused-gradients"
@@ -68,6 +74,7 @@ class UnusedGradients(Pattern):
             idle = graph.shared(never_differentiated)
             yield from _without_backward(run, run.facts, graph, idle, trained)
             yield from _never_updated(run, graph, set(idle), trained)
+            yield from _not_detached(run, graph)
 
 
 def _without_backward(
@@ -93,7 +100,7 @@ def _without_backward(
         fusable = encoder_layer_calls(ops, facts.in_eval_mode)
         yield Match(
             message=f"Autograd records {len(ops):,} ops that no backward pass comes through.",
-            fix="with torch.no_grad():\n    output = model(batch)",
+            fix=_NO_GRAD,
             ops=ops,
             site=site,
             safety="close" if fusable else "exact",
@@ -118,12 +125,39 @@ def _recording_s(run: Run, ops: list[Op], fusable: list[Op]) -> float:
     return min(len(ops) * _RECORDING_S, share_s(ops, 0.5)) + share_s(fusable, _SHARE_SAVED_BY_FUSING)
 
 
-def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> Iterator[Match]:
-    learning = learning_parameters(graph)
+def _gradient_reads(graph: Graph) -> dict[int | None, set[str]]:
+    """The names of the ops, outside optimizers, that read each parameter's gradient."""
     reads: dict[int | None, set[str]] = defaultdict(set)
     for gradient in graph.shared(gradients).values():
         users = (op for alias in graph.aliases(gradient) for op in alias.users)
-        reads[gradient.gradient_of] |= {op.name for op in users} - _CLEARS
+        reads[gradient.gradient_of] |= {op.name for op in users if op.phase != "optimizer"} - _CLEARS
+    return reads
+
+
+def _not_detached(run: Run, graph: Graph) -> Iterator[Match]:
+    reads = graph.shared(_gradient_reads)
+    weights = [value for value in learning_parameters(graph) if not reads[value.object_id]]
+    for found in dropped_gradients(graph, weights):
+        if len(found.parameters) < _FEWEST_WEIGHTS:
+            continue
+        members = set(found.ops)
+        has_other_pass = sum(len(op.backward) for op in found.ops) > len(found.nodes)
+        elsewhere = _callers([op for op in graph.ops if op.backward and op not in members])
+        yield Match(
+            message=f"A backward pass computes gradients for {len(found.parameters)} parameters"
+            f"{_owners(found.parameters)}, that are cleared before any update reads them.",
+            fix=_DETACH if has_other_pass else _NO_GRAD,
+            ops=found.nodes,
+            site=_model_call(found.ops[0], elsewhere),
+            trial="frozen_weights",
+            details=(found.ops, found.parameters),
+            bound_s=critical_s(run, [run.trace.event(row) for node in found.nodes for row in node.events]),
+            basis="the part of that backward pass that leads only to those weights",
+        )
+
+
+def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> Iterator[Match]:
+    learning, reads = learning_parameters(graph), graph.shared(_gradient_reads)
     # With no optimizer over this model, the gradients may be the very result, or for a step of the user's
     # own.
     if not any(value.object_id in trained for value in learning) or not accumulations(graph):

@@ -220,6 +220,79 @@ def some_weights_updated_by_hand():
     return step
 
 
+def adversaries():
+    generator, critic = mlp(8, 8, 8), mlp(8, 8, 1)
+    return generator, critic, fused_sgd(generator.parameters()), fused_sgd(critic.parameters())
+
+
+@programs.slow
+def critic_first_on_the_same_samples(fixed):
+    generator, critic, for_generator, for_critic = adversaries()
+
+    def step():
+        fake = generator(torch.randn(4, 8))  # slow
+        for_critic.zero_grad()
+        critic(fake.detach() if fixed else fake).mean().backward(retain_graph=True)
+        for_critic.step()
+        return descend(for_generator, critic(fake))
+
+    return step
+
+
+@programs.slow
+def critic_last_on_new_samples(fixed):
+    generator, critic, for_generator, for_critic = adversaries()
+
+    def step():
+        descend(for_generator, critic(generator(torch.randn(4, 8))))
+        with torch.set_grad_enabled(not fixed):
+            fake = generator(torch.randn(4, 8))  # slow
+        return descend(for_critic, critic(fake))
+
+    return step
+
+
+@programs.near_miss
+def a_pass_for_the_gradient_of_the_input():
+    model, x = mlp(8, 8, 8), torch.randn(4, 8)
+    optimizer = fused_sgd(model.parameters())
+
+    def step():
+        probe = x.clone().requires_grad_()
+        model(probe).sum().backward()
+        descend(optimizer, model(x + probe.grad.sign()))
+
+    return step
+
+
+@programs.near_miss
+def steps_that_end_amid_an_accumulation():
+    model, counter = mlp(8, 8, 8), count(1)
+    optimizer = fused_sgd(model.parameters())
+
+    def step():
+        for _ in range(3):
+            model(torch.randn(4, 8)).sum().backward()
+            if next(counter) % 2 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    return step
+
+
+@programs.near_miss
+def gradients_of_both_losses_add_up():
+    generator, critic, for_generator, for_critic = adversaries()
+
+    def step():
+        descend(for_critic, critic(generator(torch.randn(4, 8))))
+        generator(torch.randn(4, 8)).square().mean().backward()
+        for_generator.step()
+        for_generator.zero_grad()
+
+    return step
+
+
 @pytest.mark.parametrize("program", programs.slow_ones)
 def test_it_is_found_and_the_advice_holds(program):
     check_advice(program, SLUG)

@@ -56,16 +56,22 @@ class Introductions:
 
     def gradients(self) -> None:
         with compat.without_torch_function():
-            owned = (
-                each for root in self._roots.values() for _, each in torch.nn.Module.named_parameters(root)
-            )
-            trained = {id(each): each for each in (*self._parameters, *self._leaves.values(), *owned)}
-            for object_id, parameter in trained.items():
-                if parameter.is_leaf and parameter.grad is not None and _is_describable(parameter.grad):
+            for object_id, parameter in self._trained().items():
+                if parameter.grad is not None and _is_describable(parameter.grad):
                     self._mark(Known(gradient_of=object_id), parameter.grad)
+
+    def without_gradient(self) -> frozenset[int]:
+        with compat.without_torch_function():
+            return frozenset(key for key, parameter in self._trained().items() if parameter.grad is None)
 
     def forget(self) -> None:
         self._parameters.clear()
+
+    def _trained(self) -> dict[int, torch.Tensor]:
+        owned = (each for root in self._roots.values() for _, each in torch.nn.Module.named_parameters(root))
+        return {
+            id(each): each for each in (*self._parameters, *self._leaves.values(), *owned) if each.is_leaf
+        }
 
     def _introduce(self, tensor: torch.Tensor, *, name: str = "", is_buffer: bool = False) -> None:
         if not _is_describable(tensor):

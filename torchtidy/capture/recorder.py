@@ -127,8 +127,13 @@ class Recorder:
             with self._observer.paused():
                 return run(*args, **kwargs)
         # The profiler's trace has the nodes that run in this range.
+        try:
+            cleared = self._introductions.without_gradient()
+        except Exception as error:
+            self.on_fault(error)
+            return run(*args, **kwargs)
         number = len(self._notes)
-        self._mark(Backward(number))
+        self._mark(Backward(number, cleared))
         with self._observer.paused(), self._follower.paused():
             opened = compat.open_range(f"{BACKWARD_RANGE}{number}")
             try:

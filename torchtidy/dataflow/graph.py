@@ -89,7 +89,9 @@ class Op:
     outputs: tuple[Value, ...]  # flat; an in-place op returns a new Value on the same storage
     overload: str = "default"
     writes: tuple[Value, ...] = ()  # arguments changed in place
-    opaque: bool = False  # not understood (custom function, compiled region): it may do anything to its inputs
+    opaque: bool = (
+        False  # not understood (custom function, compiled region): it may do anything to its inputs
+    )
     random: bool = False  # draws from a generator
     grad_enabled: bool = True
     autocast: str | None = None  # the autocast dtype, where it is on for this op's device
@@ -98,6 +100,8 @@ class Op:
     # Recordings only.
     inference_mode: bool = False
     backward: list[Op] = field(default_factory=list, repr=False)  # the autograd nodes that ran for this op
+    # On a backward pass's first node: the parameters, by `object_id`, that have no gradient yet.
+    cleared: frozenset[int] | None = field(default=None, repr=False)
     events: tuple[int, ...] = ()  # this op's row in the trace, for each profiled step that ran it
     index: int = -1  # position in the graph
 

@@ -73,8 +73,11 @@ class _Builder:
         elif isinstance(note, Backward):
             self._settle_autograd(self._sequence)
             self._values.lose_track()
+            first = len(self._ops)
             for autograd_node in self._passes.get(note.number, ()):
                 self._add_backward(autograd_node)
+            if first < len(self._ops):
+                self._ops[first].cleared = note.cleared
         elif isinstance(note, Known) and carried and isinstance(carried[0], Tensor):
             self._add_known(carried[0], note)
 

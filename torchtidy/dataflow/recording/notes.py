@@ -47,6 +47,7 @@ class Backward(NamedTuple):
     """A backward pass begins. In the trace it is the range named `BACKWARD_RANGE` and its number."""
 
     number: int
+    cleared: frozenset[int] = frozenset()  # the parameters, by `object_id`, that have no gradient yet
 
 
 Note = Line | Known | Backward
