@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import torchtidy
 from tests.support.live import profiled
-from torchtidy.capture import session
+from torchtidy.capture import recorder, session
 
 X = torch.ones(2, 4)
 
@@ -318,3 +318,37 @@ def test_a_step_may_end_inside_a_range_or_a_compiled_call():
             compiled()
     assert [step for step, is_on in enumerate(watched, 1) if is_on] == [3, 4, 5, 8]
     assert len(prof.run().trace.steps) == 3
+
+
+def test_the_calls_of_a_closure_are_one_step():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.LBFGS(
+        model.parameters(), max_iter=3, history_size=1, tolerance_grad=-1, tolerance_change=-1
+    )
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(torch.randn(2, 4)).cos().sum()
+        loss.backward()
+        return loss
+
+    run = profiled(lambda: optimizer.step(closure)).run()
+    assert [warning for warning in run.warnings if not warning.startswith("Steps vary")] == []
+    assert len(run.trace.steps) == 3
+
+
+def test_a_capture_that_is_cut_off_within_an_optimizers_step_does_not_end_that_step(monkeypatch):
+    monkeypatch.setattr(recorder, "MOST_LINES", 200)
+    learner = Learner()
+
+    def closure():
+        for _ in range(400):
+            X.sin()
+        learner.accumulate()
+
+    with torchtidy.profile() as prof:
+        for _ in range(12):
+            learner.optimizer.step(closure)
+    run = prof.run()
+    assert not [warning for warning in run.warnings if "Another profiler" in warning]
+    assert len(run.trace.named("aten::sin")) == 3 * 400

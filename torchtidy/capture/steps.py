@@ -116,8 +116,13 @@ class StepDetector:
 
     def end_open_ranges(self) -> None:
         """Before the profiler stops. A range that outlived it would write to its freed events."""
-        for opened in reversed(list(self._open_ranges.values())):
-            opened.__exit__(None, None, None)  # ending it a second time does nothing
+        # They are set aside meanwhile, as the call that opened each is still running.
+        running, self._open_ranges = self._open_ranges, {}
+        try:
+            for opened in reversed(running.values()):
+                opened.__exit__(None, None, None)  # ending it a second time does nothing
+        finally:
+            self._open_ranges = running
 
     def scout(self) -> None:
         """Look out for the first module call, where no recorder is there to report it."""
@@ -166,6 +171,8 @@ class StepDetector:
         return called
 
     def _module_called(self, module: torch.nn.Module) -> None:
+        if self._optimizer_depth:  # in a closure, which LBFGS calls many times in one step
+            return
         if self.signal is Signal.NONE:
             if not self._begins_a_step(module):
                 return
