@@ -18,6 +18,12 @@ _ADVICE: dict[Purpose, tuple[str, str]] = {
         "clips the norm of",
         "norm = torch.nn.utils.clip_grad_norm_(params, max_norm, foreach=True)",
     ),
+    "clip-each": (
+        "clips the norm of",
+        "grads = [p.grad for p in params if p.grad is not None]\n"
+        "scales = (max_norm / (torch.stack(torch._foreach_norm(grads)) + 1e-6)).clamp(max=1)\n"
+        "torch._foreach_mul_(grads, scales.unbind())  # each to a norm of its own, as now",
+    ),
     "clip-value": ("clamps", "torch.nn.utils.clip_grad_value_(params, limit, foreach=True)"),
     "norm": (
         "takes the norm of",

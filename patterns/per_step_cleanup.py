@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import median
@@ -74,7 +75,8 @@ class PerStepCleanup(Pattern):
                 if seen_in < max(min(_FEWEST_STEPS, steps), steps / 2):
                     continue
                 # The capture may begin or end between a step and its cleanup.
-                per_step = len(calls.steps) / (seen_in if seen_in >= steps - 1 else steps)
+                is_in_each = seen_in >= steps - 1
+                per_step = median(Counter(calls.steps).values()) if is_in_each else len(calls.steps) / steps
             elif len(calls.steps) >= _FEWEST_CALLS_WITHOUT_STEPS:
                 per_step = len(calls.steps)
             else:

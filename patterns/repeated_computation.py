@@ -52,6 +52,8 @@ class RepeatedComputation(Pattern):
             if len(kernels) == 1 and None not in kernels:
                 continue  # as `x - mean` is in a hand-written norm, whose own fix takes it away
             work = [op for op in repeats.originals if not is_view(op)]
+            if _is_on_elements(work):
+                continue  # the loop over those elements is the cause
             heaviest = max(work, key=lambda op: _duration(run, op))
             first = repeats.originals[heaviest]
             times = Counter(repeats.originals.values())[first] + 1
@@ -69,6 +71,12 @@ class RepeatedComputation(Pattern):
                 trial="less_work",
                 details=[op for op in repeats.ops if op not in repeats.originals],
             )
+
+
+def _is_on_elements(work: list[Op]) -> bool:
+    inputs = [value for op in work for value in op.inputs]
+    is_picked = any(value.producer and value.producer.name in ("select", "unbind") for value in inputs)
+    return is_picked and not any(value.ndim for value in inputs)
 
 
 def _duration(run: Run, op: Op) -> int:

@@ -7,6 +7,10 @@ from numpy.typing import ArrayLike
 from torchtidy.analysis.negligible import is_negligible
 from torchtidy.analysis.pattern import Match, Pattern
 from torchtidy.analysis.run import Run
+from torchtidy.dataflow.graph import Graph
+from torchtidy.dataflow.lanes.names import source_names
+from torchtidy.dataflow.likeness import Likeness
+from torchtidy.dataflow.regions import describe
 from torchtidy.dataflow.scalar_reads import ElementReads, element_reads
 from torchtidy.estimate.timeline import Change, removing, saving_s
 from torchtidy.trace.intervals import Intervals
@@ -44,6 +48,7 @@ class ScalarReads(Pattern):
 
     slug = "scalar-reads"
     title = "Tensor read one element at a time"
+    explains = ("repeated-computation",)
 
     def check(self, run: Run) -> Iterator[Match]:
         if run.graph is None:
@@ -52,9 +57,9 @@ class ScalarReads(Pattern):
         for group in run.graph.shared(element_reads):
             largest = max(group.sources, key=lambda source: source.numel)
             yield Match(
-                message=f"A loop reads {len(group.reads):,} numbers out of a {list(largest.shape)} tensor, "
+                message=f"A loop reads {len(group.reads):,} numbers out of a {describe(largest)} tensor, "
                 "one at a time.",
-                fix=_fix(group),
+                fix=_fix(group, run.graph),
                 ops=group.ops,
                 site=group.reads[0].op.site,
                 count=len(group.reads),
@@ -73,11 +78,17 @@ def _loop_s(run: Run, rows: ArrayLike) -> float:
     return saving_s(run, removing(run, picked) + Change(host=((between, 1.0),)))
 
 
-def _fix(group: ElementReads) -> str:
-    steps = dict.fromkeys(step.name for read in group.reads[:8] for step in reversed(read.steps))
-    if not steps:
-        return _FIX
-    return f"# Apply {', '.join(steps)} to the whole tensor first, and then:\n{_FIX}"
+def _fix(group: ElementReads, graph: Graph) -> str:
+    first = group.reads[:8]
+    places = {op.site.statement for read in first for op in read.picks}
+    picks = [op for op in graph.named("select", "unbind") if op.site.statement in places]
+    known = source_names(picks, graph.shared(Likeness).pieces)
+    names = dict.fromkeys(known.get(source, "tensor") for source in group.sources[:4])
+    lines = ["# Convert once, before the loop, which then reads Python numbers and needs no .item():"]
+    lines += [f"{name.rpartition('.')[2]}_list = {name}.tolist()" for name in names]
+    if steps := dict.fromkeys(f"`{step.name}`" for read in first for step in reversed(read.steps)):
+        lines.append(f"# Better still, apply {', '.join(steps)} to whole tensors, and convert the result.")
+    return "\n".join(lines)
 
 
 def _in_trace(run: Run) -> Iterator[Match]:

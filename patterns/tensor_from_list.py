@@ -114,7 +114,8 @@ class TensorFromList(Pattern):
             }
             also = f" Line {', '.join(map(str, sorted(lines)))} does the same." if lines else ""
             yield Match(
-                message=f"A {list(largest.shape)} tensor is built from a list of {what} on its own.{also}",
+                message=f"A {'×'.join(map(str, largest.shape))} tensor is built from a list of {what} "
+                f"on its own.{also}",
                 fix=_FROM_TENSORS.format(largest.join)
                 if of_tensors
                 else _FROM_ARRAYS.format(largest.numpy_type),

@@ -181,6 +181,20 @@ def weights_clamped(fixed):
     return training(after_step=clamp)
 
 
+@programs.slow
+def each_gradient_clipped_by_itself(fixed):
+    def clip(model):
+        if fixed:
+            grads = [p.grad for p in model.parameters()]
+            scales = (0.1 / (torch.stack(torch._foreach_norm(grads)) + 1e-6)).clamp(max=1)
+            torch._foreach_mul_(grads, scales.unbind())
+            return
+        for p in model.parameters():
+            nn.utils.clip_grad_norm_(p, 0.1)  # slow
+
+    return training(after_backward=clip)
+
+
 @programs.near_miss
 def torchs_own_clipping():
     return training(after_backward=lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1.0))

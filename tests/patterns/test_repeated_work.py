@@ -5,7 +5,7 @@ import torch
 
 import torchtidy
 from tests.support.equivalence import assert_same
-from tests.support.live import profiled
+from tests.support.live import matches, profiled
 from tests.support.loops import at_any_cost
 from tests.support.repeated_work import PROGRAMS, Program
 from tests.support.shared import shared_trace
@@ -135,3 +135,14 @@ def test_steps_that_are_nothing_but_the_loop():
                 total += x[i]
             prof.step()
     assert [loop.count for loop in loops_in(prof)] == [40]
+
+
+def test_classes_of_one_size_that_masks_pick_are_a_loop():
+    rows, labels = torch.randn(32, 4, requires_grad=True), torch.arange(32) % 8
+
+    def step():
+        torch.stack([rows[labels == label].mean(0) for label in range(8)]).sum().backward()
+
+    ((slug, match),) = matches(step)
+    assert slug == "for-loop-indexing"
+    assert "index_add_" in match.fix

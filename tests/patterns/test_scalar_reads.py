@@ -14,6 +14,7 @@ from tests.support.advice import (
     mlp,
 )
 from tests.support.gpu import of_pattern, real_summary
+from tests.support.live import matches
 from torchtidy.estimate import measure
 
 SLUG = "scalar-reads"
@@ -178,3 +179,18 @@ def vector_read_twice():
 @pytest.mark.parametrize("name", ["a100-recsys-items", "a100-switch-moe"])
 def test_many_reads_of_different_things_are_no_loop(name):
     assert of_pattern(real_summary(name), SLUG) == []
+
+
+def test_a_loop_that_reads_and_fills_a_table_is_one_finding_with_the_names_of_the_code():
+    left, right = torch.rand(8, 2), torch.rand(8, 2)
+
+    def step():
+        overlaps = torch.empty(8, 8)
+        for i in range(8):
+            for j in range(8):
+                overlaps[i, j] = min(left[i, 1], right[j, 1]).exp()
+
+    ((slug, match),) = matches(step)
+    assert slug == SLUG
+    assert "left_list = left.tolist()" in match.fix
+    assert "right_list = right.tolist()" in match.fix

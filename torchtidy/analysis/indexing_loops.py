@@ -13,6 +13,7 @@ from torchtidy.dataflow.graph import Graph, Op, Value
 from torchtidy.dataflow.lanes.search import Lanes
 from torchtidy.dataflow.likeness import Likeness, first_work
 from torchtidy.dataflow.regions import in_order, is_view
+from torchtidy.dataflow.scalar_reads import element_reads
 from torchtidy.dataflow.selects import Selects, find_selects
 from torchtidy.source import Site
 
@@ -119,7 +120,16 @@ def _is_own_loop(group: Selects, graph: Graph) -> bool:
         return False  # each piece has a purpose of its own
     if group.source.nbytes < _SMALL_BYTES and _is_over_layers(group, graph):
         return False
-    return not _ends_in_read(users[0])
+    return not _ends_in_read(users[0]) and not _stores_what_is_read(group, graph)
+
+
+def _stores_what_is_read(group: Selects, graph: Graph) -> bool:
+    """Whether it only fills in the results of a loop that `scalar-reads` speaks for."""
+    first, last = group.ops[0], group.ops[-1]
+    if any(op.backward for op in group.ops) or not graph.writers(group.source, first, last):
+        return False
+    reads = (read.op for found in graph.shared(element_reads) for read in found.reads)
+    return sum(first.index < op.index < last.index for op in reads) >= len(group.ops) - 1
 
 
 def _is_over_layers(group: Selects, graph: Graph) -> bool:

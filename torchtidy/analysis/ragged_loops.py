@@ -40,11 +40,7 @@ class RaggedLoop:
         return self.cuts[0].name in SPLITS
 
     def match(self, graph: Graph) -> Match:
-        what = (
-            "reduces {} segments of different sizes"
-            if self.is_pooling
-            else "takes {} rows of different lengths"
-        )
+        what = "reduces {} segments" if self.is_pooling else "takes {} rows of different lengths"
         return Match(
             message=f"A loop {what.format(f'{self.count:,}')} from a {describe(self.source)} tensor, "
             "one at a time.",
@@ -84,7 +80,11 @@ def _uneven_cuts(like: Likeness) -> Iterator[list[Op]]:
             ].append(op)
     for cuts in groups.values():
         pieces = [piece for op in cuts for piece in op.outputs]
-        is_uneven = len(pieces) >= _FEWEST_PIECES and len({piece.shape for piece in pieces}) > 2
+        # What a mask picks is of one size only by chance.
+        is_masked = all(value.dtype == "bool" for value in cuts[0].inputs[1:]) and len(cuts[0].inputs) > 1
+        is_uneven = len(pieces) >= _FEWEST_PIECES and (
+            is_masked or len({piece.shape for piece in pieces}) > 2
+        )
         if is_uneven and not are_chained(pieces, like) and not spans_training(cuts, like.graph):
             yield cuts
 

@@ -1,6 +1,6 @@
 """Loops that do the same small computation for each parameter or gradient in turn."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +9,7 @@ from torchtidy.dataflow.components import components
 from torchtidy.dataflow.gradients import gradients
 from torchtidy.dataflow.graph import Graph, Op, Value
 
-Purpose = Literal["average", "copy", "descent", "clip-norm", "clip-value", "norm", "other"]
+Purpose = Literal["average", "copy", "descent", "clip-norm", "clip-each", "clip-value", "norm", "other"]
 
 _FEWEST_TENSORS = 8
 _VIEWS = frozenset({"detach", "alias", "view", "reshape", "flatten", "to", "contiguous", "clone"})
@@ -38,7 +38,7 @@ def parameter_loops(graph: Graph) -> list[ParameterLoop]:
     parameters = {value.storage for value in graph.inputs if value.is_parameter}
     if len(parameters) < _FEWEST_TENSORS:
         return []
-    loops: list[ParameterLoop] = []
+    loops = list(_clipped_one_by_one(graph))
     for stretch in _stretches(graph, grads):
         for ops in _loops_in(stretch):
             loop = _describe(ops, parameters, grads)
@@ -48,6 +48,18 @@ def parameter_loops(graph: Graph) -> list[ParameterLoop]:
             if loop is not None:
                 loops.append(loop)
     return loops
+
+
+def _clipped_one_by_one(graph: Graph) -> Iterator[ParameterLoop]:
+    """`clip_grad_norm_`, called for each parameter by itself."""
+    by_line = defaultdict(list)
+    for op in graph.ops:
+        if any(frame.file.endswith("clip_grad.py") for frame in op.site.frames[:3]):
+            by_line[op.site.statement].append(op)
+    for ops in by_line.values():
+        norms = [op for op in ops if op.name == "_foreach_norm"]
+        if len(norms) >= _FEWEST_TENSORS and all(len(op.inputs) == 1 for op in norms):
+            yield ParameterLoop("clip-each", ops, [op.inputs[0] for op in norms], True)
 
 
 def base_name(op: Op) -> str:

@@ -16,7 +16,7 @@ from torchtidy.estimate.trials.foreach_rewrite import as_foreach, as_recorded
 def build(run: Run, match: Match) -> Trial:
     loop: ParameterLoop = match.details
     return Trial(
-        before=as_recorded(loop.ops, run.dataflow()),
+        before=_clip_in_turn(loop) if loop.purpose == "clip-each" else as_recorded(loop.ops, run.dataflow()),
         after=as_foreach(loop.ops) if loop.purpose == "other" else _advised(loop),
         device=loop.tensors[0].device,
         basis=f"the loop over {len(loop.tensors)} tensors of the recorded shapes, against foreach ops",
@@ -35,9 +35,23 @@ def _advised(loop: ParameterLoop) -> Callable[[], object]:
         "copy": lambda: compat.foreach("copy_")(tensors, others),
         "descent": lambda: compat.foreach("add_")(tensors, [tensor.grad for tensor in tensors], alpha=-0.01),
         "clip-norm": lambda: torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True),
+        "clip-each": lambda: _clip_each(others),
         "clip-value": lambda: torch.nn.utils.clip_grad_value_(tensors, 1.0, foreach=True),
     }
     return calls[loop.purpose]
+
+
+def _clip_in_turn(loop: ParameterLoop) -> Callable[[], object]:
+    """The calls themselves, since half of their time is Python that the recorded ops do not show."""
+    tensors = [make_tensor(value) for value in loop.tensors]
+    for tensor in tensors:
+        tensor.grad = torch.randn_like(tensor)
+    return lambda: [torch.nn.utils.clip_grad_norm_(tensor, 1.0) for tensor in tensors]
+
+
+def _clip_each(gradients: list[torch.Tensor]) -> None:
+    scales = (1.0 / (torch.stack(compat.foreach("norm")(gradients)) + 1e-6)).clamp(max=1)
+    compat.foreach("mul_")(gradients, scales.unbind())
 
 
 def _norms(tensors: list[torch.Tensor], *, differentiated: bool) -> Callable[[], object]:
