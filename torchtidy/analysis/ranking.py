@@ -47,9 +47,10 @@ def finding_of(cause: Cause, estimate: Estimate, view: StepView | None) -> Findi
     if user is not None and user != statement:
         finding.user_file, finding.user_line = user.file, user.line
     keep_within_step(finding, run.step_time_s)
-    if finding.cost_s:
+    if 0 < finding.cost_s < finding.saving_s:
         # Taking the profiler's share off is rough, and work costs at least what removing it saves.
-        finding.cost_s = max(finding.cost_s, finding.saving_s)
+        replayed_s = finding.benchmark.before_s if finding.benchmark else 0.0
+        finding.cost_s = max(finding.saving_s, min(replayed_s, run.step_time_s))
     return finding
 
 
