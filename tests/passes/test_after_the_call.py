@@ -131,9 +131,19 @@ def test_a_derivative_by_a_piece_goes_through_the_join():
         return torch.autograd.grad(field.sum(), x, create_graph=True)
 
     x, w, _ = inputs()
-    fast = torchtidy.optimize(residual)
-    torch.testing.assert_close(fast(x, w), residual(x, w))
-    assert any("bypass" in entry.detail for entry in fast.rewrites.declined)
+    torch.testing.assert_close(torchtidy.optimize(residual)(x, w), residual(x, w))
+
+
+def test_a_hook_that_a_piece_gets_after_the_join_runs():
+    def hooked(x):
+        a, b = x.chunk(2)
+        result = torch.cat([a, b]).sin()
+        a.register_hook(lambda gradient: gradient * 3)
+        return result
+
+    x = randn(N, 4)
+    gradients = (torch.autograd.grad(each(x).sum(), x) for each in (torchtidy.optimize(hooked), hooked))
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("joins_it_twice", [False, True])

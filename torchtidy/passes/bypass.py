@@ -13,14 +13,14 @@ from torchtidy.passes.liveness import Edits
 
 
 def require_no_bypass(lifted: Lifted, edits: Edits) -> None:
-    """Decline edits that would give a returned tensor only a part of its gradient.
+    """Decline edits that would give a returned or hooked tensor only a part of its gradient.
 
     One that would get none makes torch raise an error, and a function's results are seldom asked. But what
     outlives a graph break may be on its way into `autograd.grad`, as the coordinates in a PDE's loss are.
     """
     dead = edits.dead()
-    held = {value for op in dead if _is_tracked(op) for value in op.inputs} & lifted.returned
-    held = {value for value in held if value.requires_grad and value.producer is not None}
+    held = {value for op in dead if _is_tracked(op) for value in op.inputs if value.requires_grad}
+    held = {value for value in held if value.producer and (value in lifted.returned or _may_be_hooked(value))}
     if not held:
         return
     is_interrupted = compat.ends_in_graph_break(lifted.module)
@@ -38,9 +38,16 @@ def require_no_bypass(lifted: Lifted, edits: Edits) -> None:
         if now in readers:
             is_wrong = any(readers.get(view.inputs[0], set()) - {view} for view in _views_to(now))
         else:
-            is_wrong = is_interrupted or any(user not in dead and _is_tracked(user) for user in value.users)
+            keeps_a_part = any(user not in dead and _is_tracked(user) for user in value.users)
+            is_wrong = keeps_a_part or is_interrupted or _may_be_hooked(value)
         if is_wrong:
-            raise Declined("a tensor that it would bypass is handed out, and may be asked for its gradient")
+            raise Declined(
+                "a tensor that it would bypass is handed out or hooked, and would lose that gradient"
+            )
+
+
+def _may_be_hooked(value: Value) -> bool:
+    return any(user.opaque for user in value.users)
 
 
 def _is_tracked(op: Op) -> bool:

@@ -40,6 +40,7 @@ class SplitCat(Pass[Rejoined | Unjoined | Recut]):
     ## Declines
 
     - A piece or its base is changed in place between the split and the join.
+    - A piece that the gradient would bypass is hooked, outlives a graph break, or is both returned and used.
     - The split and the join run under different grad or autocast modes.
     - A join that is cut up again converts its inputs to another dtype.
     - The rewrite may copy more bytes than the original, and does not measure faster.
