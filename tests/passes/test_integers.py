@@ -81,3 +81,26 @@ def test_a_size_that_the_graph_changes_is_not_fixed():
 
     inputs = [*tensors((4, 12)), torch.tensor(3)]
     assert difference(observe(function, inputs), observe(torchtidy.optimize(function), inputs)) is None
+
+
+def test_a_size_that_is_written_as_a_tensor_is_known():
+    def halves(x):
+        return torch.cat(x.split([torch.tensor(2), torch.tensor(4)], 1), 1) * 2
+
+    x, fast = torch.randn(3, 6), torchtidy.optimize(halves)
+    torch.testing.assert_close(fast(x), halves(x))
+    assert [entry.name for entry in fast.rewrites.applied] == ["split-cat"]
+
+
+def test_a_size_that_a_traced_graph_holds_as_a_tensor_may_change():
+    width = torch.tensor(2)
+
+    def front(x):
+        return torch.cat([x.narrow(1, 0, 1), x.narrow(1, 1, width)], 1) * 2
+
+    x = torch.randn(3, 6)
+    result = torchtidy.rewrite(torch.fx.symbolic_trace(front), [x])
+    assert "cat" not in result.graph_module.code
+    for _ in range(2):
+        torch.testing.assert_close(result.graph_module(x), front(x))
+        width += 1

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import fx
 
 from torchtidy import compat
+from torchtidy.passes.integers import integer_attributes
 from torchtidy.passes.lift import has_storage
 from torchtidy.passes.metadata import leaves
 from torchtidy.passes.modes import Mode
@@ -28,6 +30,7 @@ class _Fallback:
             original.get_submodule(str(n.target)) for n in original.graph.find_nodes(op="call_module")
         ]
         self._parameters = list(original.parameters())
+        self._sizes = list(integer_attributes(original))
         self._kind, self._tracked = self._describe(leaves(list(examples)))
 
     def is_needed(self, inputs: list[Any]) -> bool:
@@ -44,7 +47,9 @@ class _Fallback:
         modules = [(module.training, compat.has_hooks(module)) for module in self._called]
         read = (*inputs, *self._parameters)
         tracked = {at for at, given in enumerate(read) if getattr(given, "requires_grad", False)}
-        kind = tensors, modules, mode.autocast, self._writes_inputs and sharing(filter(has_storage, inputs))
+        sizes = [attrgetter(name)(self.original).tolist() for name in self._sizes]
+        shared = self._writes_inputs and sharing(filter(has_storage, inputs))
+        kind = tensors, modules, sizes, mode.autocast, shared
         return kind, {-1, *tracked} if mode.grad else set()
 
 

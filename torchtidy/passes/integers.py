@@ -1,6 +1,7 @@
 """Dynamo traces a numpy integer as a tensor, which hides the sizes of whatever is split or sliced by it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -28,18 +29,32 @@ def integer_inputs(gm: fx.GraphModule, inputs: Sequence[Any]) -> dict[int, int]:
     }
 
 
-def with_integers(gm: fx.GraphModule, given: Mapping[int, int]) -> fx.GraphModule:
-    """The graph with plain ints for the sizes that are constant, or follow from these inputs."""
-    if not given and not any(_name(node) in _ARITHMETIC for node in gm.graph.nodes):
+def integer_attributes(gm: fx.GraphModule) -> dict[str, int]:
+    """The value of each attribute that serves as a size or a dim, as `symbolic_trace` stores a tensor."""
+    nodes = gm.graph.find_nodes(op="get_attr")
+    found = {str(node.target): attrgetter(node.target)(gm) for node in nodes if _leads_to_a_size(node)}
+    changing = {node.target for node in nodes if not _is_only_read(node)}
+    return {name: int(given) for name, given in found.items() if _is_integer(given) and name not in changing}
+
+
+def with_integers(gm: fx.GraphModule, given: Mapping[Any, int]) -> fx.GraphModule:
+    """The graph with plain ints for the sizes that are constant, or follow from those given.
+
+    The keys are positions of inputs, or names of attributes.
+    """
+    if not given and not any(map(_is_arithmetic, gm.graph.nodes)):
         return gm
     graph = fx.Graph()
     graph.output(graph.graph_copy(gm.graph, {}))
-    placeholders = graph.find_nodes(op="placeholder")
+    sources = [
+        *enumerate(graph.find_nodes(op="placeholder")),
+        *((node.target, node) for node in graph.find_nodes(op="get_attr")),
+    ]
     known: dict[fx.Node, Any] = {
-        placeholders[position]: torch.tensor(n, device="cpu") for position, n in given.items()
+        node: torch.tensor(given[key], device="cpu") for key, node in sources if key in given
     }
     for node in graph.nodes:
-        if _name(node) in _ARITHMETIC and known.keys() >= set(node.all_input_nodes) and _is_only_read(node):
+        if _is_arithmetic(node) and known.keys() >= set(node.all_input_nodes) and _is_only_read(node):
             result = node.target(*fx.node.map_arg(node.args, known.__getitem__), **node.kwargs)
             if _is_integer(result) or type(result) is int:
                 known[node] = result
@@ -66,6 +81,12 @@ def while_integers_hold(
 
 def _name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call_") else ""
+
+
+def _is_arithmetic(node: fx.Node) -> bool:
+    if node.target is torch.tensor and not node.kwargs and type(node.args[0]) is int:
+        return _leads_to_a_size(node)
+    return _name(node) in _ARITHMETIC
 
 
 def _is_integer(given: Any) -> bool:

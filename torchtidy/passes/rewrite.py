@@ -14,7 +14,7 @@ from torchtidy.errors import TorchtidyError
 from torchtidy.passes.base import Declined, Matched, NotFaster, Pass
 from torchtidy.passes.editor import Editor
 from torchtidy.passes.fallback import with_fallback
-from torchtidy.passes.integers import with_integers
+from torchtidy.passes.integers import integer_attributes, with_integers
 from torchtidy.passes.lift import Lifted, lift
 from torchtidy.passes.liveness import Edits
 from torchtidy.passes.lower import lower
@@ -86,7 +86,8 @@ def rewrite(
         raise TorchtidyError(f"example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
     chosen = select_passes(only, disable)
     with compat.without_dispatch_modes():
-        result = _Rewriter(with_integers(gm, {}), example_inputs, exact, allow_random).run(chosen)
+        integers = {} if _is_guarded(gm) else integer_attributes(gm)
+        result = _Rewriter(with_integers(gm, integers), example_inputs, exact, allow_random).run(chosen)
     if not result.modified:
         result.graph_module = gm
     elif not _is_guarded(gm):
