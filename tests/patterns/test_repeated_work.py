@@ -1,5 +1,6 @@
 """`for-loop-indexing`, `per-chunk-ops` and `sibling-linears`, live and in saved traces."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -146,3 +147,16 @@ def test_classes_of_one_size_that_masks_pick_are_a_loop():
     ((slug, match),) = matches(step)
     assert slug == "for-loop-indexing"
     assert "index_add_" in match.fix
+
+
+def test_a_loop_over_a_numpy_range_says_that_optimize_cannot_reach_it():
+    rows = torch.randn(16, 4, requires_grad=True)
+
+    def step():
+        total = 0
+        for i in np.arange(16):
+            total = total + rows[i].exp().sum()
+        total.backward()
+
+    ((_, match),) = matches(step, "for-loop-indexing")
+    assert "NumPy" in match.unreachable

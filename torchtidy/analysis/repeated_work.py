@@ -29,6 +29,7 @@ SYMPTOMS = (
 )
 _TO_LIST = "resolve_conj"  # the only op that `tolist` calls
 _EXPLICIT_READ = re.compile(r"\.item\(\)|(?<![\w.])int\(")
+_OVER_ARRAY = re.compile(r"\bfor\b.+\bin (?:np|numpy)\.arange\(")
 BASIS = "A few microseconds for each op that goes away, and the backward of the indexing"
 # Four linears are as likely the gates of a cell, or query, key, value and a gate.
 _FEWEST_LANES = {"loop": 4, "chunks": 4, "linears": 5}
@@ -99,6 +100,8 @@ def graph_break(ops: Sequence[Op], graph: Graph) -> str | None:
     if not all(map(_is_index, reads)) or any(_EXPLICIT_READ.search(_text(line)) for line in lines):
         return "the loop reads tensor values into Python, so Dynamo gives no graph for it"
     start = ops[0].site.statement
+    if start and any(_OVER_ARRAY.search(text) for text in _enclosing(start)):
+        return "the loop runs over a NumPy array, so Dynamo gives no graph for it: use `range`"
     for op in graph.named(_TO_LIST):
         line = op.site.statement
         if start and line and line.file == start.file and 0 <= start.line - line.line <= 2:
@@ -113,6 +116,18 @@ def _is_index(read: Op) -> bool:
 
 def _text(line: Frame | None) -> str:
     return "".join(source_lines(line.file)[line.line - 1 : line.line]) if line else ""
+
+
+def _enclosing(line: Frame) -> Iterator[str]:
+    """The line's text, then the heads of the blocks that it lies in, up to its function's."""
+    depth = None
+    for text in reversed(source_lines(line.file)[: line.line]):
+        indent = len(text) - len(text.lstrip())
+        if text.strip() and (depth is None or indent < depth):
+            if text.lstrip().startswith("def "):
+                return
+            depth = indent
+            yield text
 
 
 def op_names(group: Sequence[Lanes]) -> str:
