@@ -449,3 +449,9 @@ def checkpoint_context(body: Any) -> Any:
 
 def loader_iterator_base() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter
+
+
+def only_accumulates(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call of `AUTOGRAD_ENGINE` with these arguments fills `.grad`, and builds no graph."""
+    creates_graph = args[3] if len(args) > 3 else kwargs.get("create_graph")
+    return bool(kwargs.get("accumulate_grad")) and not creates_graph

@@ -266,6 +266,20 @@ def a_pass_for_the_gradient_of_the_input():
 
 
 @programs.near_miss
+def passes_that_return_their_gradients():
+    model, x = mlp(8, 8, 8), torch.randn(4, 8)
+    optimizer = fused_sgd(model.parameters())
+
+    def step():
+        probe = x.clone().requires_grad_()
+        (slope,) = torch.autograd.grad(model(probe).sum(), probe, create_graph=True)
+        ascent = torch.autograd.grad(model(x).sum(), list(model.parameters()))
+        descend(optimizer, slope + model(x + ascent[-1]))
+
+    return step
+
+
+@programs.near_miss
 def steps_that_end_amid_an_accumulation():
     model, counter = mlp(8, 8, 8), count(1)
     optimizer = fused_sgd(model.parameters())

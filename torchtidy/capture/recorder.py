@@ -14,7 +14,7 @@ from torchtidy.capture.lines import LineFollower
 from torchtidy.capture.observer import Observer
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.signals import pass_on_if_the_users
-from torchtidy.dataflow.graph import Phase
+from torchtidy.dataflow.graph import PassStart, Phase
 from torchtidy.dataflow.recording.assemble import Recording, read_recording
 from torchtidy.dataflow.recording.file import MARK, has_only_marks
 from torchtidy.dataflow.recording.notes import BACKWARD_RANGE, Backward, Line, Note, Operands
@@ -128,12 +128,12 @@ class Recorder:
                 return run(*args, **kwargs)
         # The profiler's trace has the nodes that run in this range.
         try:
-            cleared = self._introductions.without_gradient()
+            start = PassStart(self._introductions.without_gradient(), compat.only_accumulates(args, kwargs))
         except Exception as error:
             self.on_fault(error)
             return run(*args, **kwargs)
         number = len(self._notes)
-        self._mark(Backward(number, cleared))
+        self._mark(Backward(number, start))
         with self._observer.paused(), self._follower.paused():
             opened = compat.open_range(f"{BACKWARD_RANGE}{number}")
             try:

@@ -47,7 +47,7 @@ def learning_parameters(graph: Graph) -> list[Value]:
 
 
 def accumulations(graph: Graph) -> list[Op]:
-    """The nodes that put a gradient into `.grad`. `autograd.grad` runs none."""
+    """The nodes at which a gradient arrives at a leaf."""
     return [op for op in graph.ops if op.phase == "backward" and op.name.endswith("AccumulateGrad")]
 
 

@@ -75,13 +75,21 @@ class UnknownNumber:
     dtype: str  # "float64", "int64" or "bool"
 
 
+@dataclass(frozen=True)
+class PassStart:
+    """How a recorded backward pass began."""
+
+    cleared: frozenset[int]  # the parameters, by `object_id`, that had no gradient yet
+    is_plain: bool  # it only fills `.grad`, unlike `autograd.grad` and `create_graph=True`
+
+
 @dataclass(eq=False, slots=True)
 class Op:
     """One call. Compared by identity.
 
     `args` has every argument of the schema by name, in schema order, with defaults filled in. Each is a
-    `Value`, an `UnknownNumber`, a size, a plain constant or a list of those. Dtypes, devices, layouts and memory
-    formats are strings ("float32", "cuda:0", "strided", "channels_last"). Dims may be negative.
+    `Value`, an `UnknownNumber`, a size, a plain constant or a list of those. Dtypes, devices, layouts and
+    memory formats are strings ("float32", "cuda:0", "strided", "channels_last"). Dims may be negative.
     """
 
     name: str  # "cat"; outside ATen, qualified ("c10d::allreduce_")
@@ -89,9 +97,7 @@ class Op:
     outputs: tuple[Value, ...]  # flat; an in-place op returns a new Value on the same storage
     overload: str = "default"
     writes: tuple[Value, ...] = ()  # arguments changed in place
-    opaque: bool = (
-        False  # not understood (custom function, compiled region): it may do anything to its inputs
-    )
+    opaque: bool = False  # a custom function or compiled region, which may do anything to its inputs
     random: bool = False  # draws from a generator
     grad_enabled: bool = True
     autocast: str | None = None  # the autocast dtype, where it is on for this op's device
@@ -100,8 +106,7 @@ class Op:
     # Recordings only.
     inference_mode: bool = False
     backward: list[Op] = field(default_factory=list, repr=False)  # the autograd nodes that ran for this op
-    # On a backward pass's first node: the parameters, by `object_id`, that have no gradient yet.
-    cleared: frozenset[int] | None = field(default=None, repr=False)
+    begins: PassStart | None = field(default=None, repr=False)  # on the first node of a backward pass
     events: tuple[int, ...] = ()  # this op's row in the trace, for each profiled step that ran it
     index: int = -1  # position in the graph
 

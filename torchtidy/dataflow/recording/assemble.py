@@ -77,7 +77,7 @@ class _Builder:
             for autograd_node in self._passes.get(note.number, ()):
                 self._add_backward(autograd_node)
             if first < len(self._ops):
-                self._ops[first].cleared = note.cleared
+                self._ops[first].begins = note.start
         elif isinstance(note, Known) and carried and isinstance(carried[0], Tensor):
             self._add_known(carried[0], note)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from torchtidy.dataflow.graph import Phase
+from torchtidy.dataflow.graph import PassStart, Phase
 from torchtidy.source import Site
 
 BACKWARD_RANGE = "torchtidy backward #"
@@ -47,7 +47,7 @@ class Backward(NamedTuple):
     """A backward pass begins. In the trace it is the range named `BACKWARD_RANGE` and its number."""
 
     number: int
-    cleared: frozenset[int] = frozenset()  # the parameters, by `object_id`, that have no gradient yet
+    start: PassStart
 
 
 Note = Line | Known | Backward
