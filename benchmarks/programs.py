@@ -1,7 +1,7 @@
 """The sample programs in `workloads/`.
 
-Each has `build(fixed) -> step`. Unfixed, it holds one anti-pattern, at the lines marked `# slow`. The `clean_`
-ones only look wrong. They are model-written, after public reports of slow code.
+Each has `build(fixed) -> step`. Unfixed, it holds one anti-pattern, at the lines marked `# slow`. The
+`clean_` ones only look wrong. They are model-written, after public reports of slow code.
 """
 
 import csv

@@ -2,5 +2,5 @@
 
 from typing import Literal
 
-# "close" is within torch.testing.assert_close's defaults wherever eager is finite, and None gradients stay None.
+# "close" is within assert_close's defaults wherever eager is finite, and None gradients stay None.
 Safety = Literal["exact", "close", "changes-training"]

@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
 from types import ModuleType
+from typing import Any
 
 from torchtidy.analysis.pattern import Pattern
 from torchtidy.errors import one_line
@@ -45,7 +46,7 @@ def _import_modules_of(package: ModuleType) -> Iterator[str]:
             yield f"The patterns in {module.name} did not load: {one_line(error)}"
 
 
-def _subclasses(base: type[Pattern]) -> Iterator[type[Pattern]]:
+def _subclasses(base: type[Any]) -> Iterator[type[Pattern]]:
     for cls in base.__subclasses__():
         yield cls
         yield from _subclasses(cls)

@@ -81,7 +81,8 @@ def _ranges(starts: Column, stops: Column) -> Column:
     """Every integer of every range, end to end."""
     lengths = (stops - starts).astype(np.int64)
     earlier = np.cumsum(lengths) - lengths
-    return np.repeat(starts - earlier, lengths) + np.arange(lengths.sum())
+    joined: Column = np.repeat(starts - earlier, lengths) + np.arange(lengths.sum())
+    return joined
 
 
 def _backward_nodes(run: Run) -> tuple[Column, Column]:
@@ -95,7 +96,8 @@ def _backward_nodes(run: Run) -> tuple[Column, Column]:
 def _own_host_ns(run: Run) -> Column:
     host = run.trace.host
     nested = host.parent >= 0
-    return np.maximum(host.duration - np.bincount(host.parent[nested], host.duration[nested], len(host)), 1)
+    own: Column = host.duration - np.bincount(host.parent[nested], host.duration[nested], len(host))
+    return own.clip(min=1)
 
 
 def _device_ns_by_launch(run: Run) -> Column:

@@ -23,7 +23,8 @@ class Footprint:
 
 
 def footprint(function: Callable[[], object]) -> Footprint:
-    with _Meter() as meter:
+    meter = _Meter()
+    with meter:
         function()
     return meter.total
 

@@ -140,7 +140,7 @@ def _ranks(summary: Summary, style: Style) -> list[str]:
         return []
     lines = style.table(rows, wording.RANK_HEADERS, right=(0, 1, 2, 3))
     lines += _more(len(summary.ranks) - len(rows), style)
-    # The table names a straggler, so what that rests on belongs here. The first finding is always shown in full.
+    # The evidence for a straggler belongs here, unless it is the first finding and so shown in full.
     straggler = next((it for it in (summary.findings + summary.minor) if it.pattern == "straggler"), None)
     if straggler is not None and [straggler] != summary.findings[:1]:
         lines += style.wrap(straggler.message, indent="  ", most=5)
