@@ -101,7 +101,7 @@ def _within_its_cost(run: Run, match: Match) -> Match:
 def _batchable(loop: IndexingLoop) -> Match:
     count, work = max(lanes.count for lanes in loop.lanes), op_names(loop.lanes)
     fixes = [_WHERE] if loop.branches else list(dict.fromkeys(fix_for(each, _BATCH) for each in loop.lanes))
-    selects = [op for group in loop.selects for op in group.ops]
+    selects = [op for group in loop.selects for op in group.indexing]
     return match_of(
         loop.lanes,
         message=f"A loop {'writes' if loop.written else 'reads'} a {describe(loop.largest)} tensor "
@@ -115,7 +115,7 @@ def _batchable(loop: IndexingLoop) -> Match:
 
 def _stepwise(loop: IndexingLoop) -> Match:
     """A loop that has to stay, as a rule because each step needs the one before."""
-    selects = [op for group in loop.selects for op in group.ops]
+    selects = [op for group in loop.selects for op in group.indexing]
     ops = in_order([*selects, *(op for lanes in loop.lanes for op in lanes.ops)])
     count = max([len(group.ops) for group in loop.selects] + [lanes.count for lanes in loop.lanes])
     has_backward = any(op.backward for op in ops)
@@ -139,7 +139,8 @@ def _unbind(loop: IndexingLoop) -> str:
     known = source_names(sorted((group.ops[0] for group in groups), key=lambda op: op.index), like.pieces)
     pieces, sources = [], []
     for position, group in enumerate(groups):
-        name = known.get(group.source, "xyzw"[position])
+        base = like.pieces[group.ops[0].output].base
+        name = known.get(base if base.shape == group.source.shape else group.source, "xyzw"[position])
         pieces.append(f"{name.rpartition('.')[2]}_t")
         cut = f"unbind({group.dim})" if group.width is None else f"split({group.width}, {group.dim})"
         sources.append(f"{name}.{cut}")

@@ -17,6 +17,7 @@ def test_both_habits_are_found_at_their_lines_and_measured(tmp_path):
     lines = DEMO.read_text().splitlines()
     assert "[:, moment]" in lines[found["for-loop-indexing"].line - 1]
     assert "per_sensor" in lines[found["split-cat"].line - 1]
+    assert "decay.unbind(1)" in found["for-loop-indexing"].fix
     assert found["for-loop-indexing"].estimate == found["split-cat"].estimate == "measured"
 
 

@@ -78,6 +78,15 @@ def test_training_is_bit_equal_and_silent(name, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.fixture
+def no_other_threads(monkeypatch):
+    """Idle pools of earlier tests would stop this recording, as this test's tensors would stop later ones."""
+    monkeypatch.setattr("torchtidy.capture.introductions._has_busy_thread", lambda: False)
+    yield
+    gc.collect()
+
+
+@pytest.mark.usefixtures("no_other_threads")
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_sparse_csr_is_bit_equal_and_silent(capfd):
     adjacency = torch.eye(4).to_sparse_csr()
@@ -104,6 +113,7 @@ def test_the_comparison_notices_a_change():
     assert "results" in differences(build, steps=2)[0]
 
 
+@pytest.mark.usefixtures("no_other_threads")
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_transformer_fast_path_stays_on(padded):

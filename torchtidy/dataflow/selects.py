@@ -28,6 +28,16 @@ class Selects:
         return source
 
     @property
+    def indexing(self) -> list[Op]:
+        """With the slices that take everything, which torch 2.8 runs for each `:` of `x[:, t]`."""
+        found = []
+        for op in self.ops:
+            found.append(op)
+            while (earlier := found[-1].args["self"].producer) and _takes_everything(earlier):
+                found.append(earlier)
+        return found
+
+    @property
     def pitch(self) -> int:
         return self.width or 1
 
@@ -52,6 +62,10 @@ def find_selects(graph: Graph) -> list[Selects]:
         group.ops.append(op)
         group.starts.append(start)
     return [group for group in groups.values() if _is_loop(group)]
+
+
+def _takes_everything(op: Op) -> bool:
+    return op.name == "slice" and op.output.shape == op.args["self"].shape and len(op.output.users) == 1
 
 
 def _is_loop(group: Selects) -> bool:

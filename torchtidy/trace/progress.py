@@ -7,10 +7,14 @@ from contextlib import contextmanager
 _DELAY_S = 0.5
 
 
+def _is_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
 @contextmanager
 def progress_bar(label: str, total: int, unit: str, *, wanted: bool) -> Iterator[Callable[[int], object]]:
     """Gives a function to call with how much is done. Logs and pipes get no bar."""
-    is_watched = sys.stderr is not None and (sys.stderr.isatty() or "ipykernel" in sys.modules)
+    is_watched = sys.stderr is not None and (sys.stderr.isatty() or _is_notebook())
     if not (wanted and total and is_watched):
         yield lambda done: None
         return
