@@ -111,3 +111,13 @@ def test_every_benchmark_case_is_rewritten():
     for case in passes()["split-cat"].cases():
         inputs = [torch.empty(shape, device="meta", requires_grad=case.backward) for shape in case.shapes]
         assert torchtidy.rewrite(make_fx(case.function)(*inputs), inputs, **ONLY).modified, case.name
+
+
+@pytest.mark.parametrize(("width", "is_copied"), [(16, True), (256, False)])
+def test_a_large_view_with_short_runs_is_copied_for_its_reader(width, is_copied):
+    def every_other(x):
+        return torch.stack([x[:, at : at + width] for at in range(0, 2048, 2 * width)], dim=1).sin()
+
+    result = torchtidy.rewrite(torch.fx.symbolic_trace(every_other), [torch.randn(128, 2048)])
+    assert result.modified
+    assert ("contiguous" in result.graph_module.code) == is_copied

@@ -14,7 +14,7 @@ from torchtidy.dataflow.split_cat import Recut, Rejoined, Unjoined, find_recut, 
 from torchtidy.dataflow.view_gradients import addends, gradient_sources
 from torchtidy.dataflow.views import View
 from torchtidy.passes.base import Case, Declined, Pass
-from torchtidy.passes.split_cat_cost import may_lose
+from torchtidy.passes.split_cat_cost import is_slow_to_read, may_lose
 from torchtidy.passes.split_cat_emit import by_base, cut_once, joined, reshaped, take
 
 if TYPE_CHECKING:
@@ -150,8 +150,9 @@ def _laid_out(edit: Editor, old: Value, new: Value) -> Value:
         return new
     strides = [edit.graph.hint(step) for size, step in zip(new.shape, new.stride, strict=True) if size != 1]
     has_only_gaps = strides[-1] == 1 and strides == sorted(strides, reverse=True)
+    is_cheap = has_only_gaps and len(old.users) <= 1 and not is_slow_to_read(edit.graph, new)
     reader = sole_reader(old)
-    if not edit.exact and ((has_only_gaps and len(old.users) <= 1) or (reader and reader.name in TRANSPOSES)):
+    if not edit.exact and (is_cheap or (reader and reader.name in TRANSPOSES)):
         return new
     return edit.call("contiguous", new)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 # In bytes of memory traffic that take as long.
 _TENSOR_OVERHEAD = 16 * 2**10
 _NEGLIGIBLE = 2**18
+_SHORTEST_FAST_RUN = 512  # bytes; vectorised kernels do the end of each run one element at a time
 
 
 def may_lose(edit: Editor) -> bool:
@@ -33,6 +34,17 @@ def may_lose(edit: Editor) -> bool:
     if _copied(graph, after) + _bytes(graph, copied_again) > _copied(graph, before):
         return True
     return _cost(graph, after) > _cost(graph, before) + _NEGLIGIBLE
+
+
+def is_slow_to_read(graph: Graph, view: Value) -> bool:
+    """Whether a large view has gaps after so few elements that reading it costs more than a copy."""
+    run = 1
+    for size, stride in zip(reversed(view.shape), reversed(view.stride), strict=True):
+        if graph.hint(size) != 1 and graph.hint(stride) != run:
+            size_bytes = _bytes(graph, [view])
+            return size_bytes > _NEGLIGIBLE and run * size_bytes < _SHORTEST_FAST_RUN * graph.hint(view.numel)
+        run *= graph.hint(size)
+    return False
 
 
 def _bytes(graph: Graph, values: Iterable[Value]) -> int:
