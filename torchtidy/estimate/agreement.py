@@ -16,7 +16,7 @@ class Disagreement(Exception):
 
 
 def agreement(before: fx.GraphModule, after: fx.GraphModule, exercise: Exercise) -> str:
-    """ "exact", "close", or "rounding" where a long sum in another order misses `assert_close` near zero."""
+    """Exact, close, or rounding: a long sum in another order, which misses `assert_close` near zero."""
     expected, actual = _observed(before, exercise), _observed(after, exercise)
     if difference(expected, actual, exact=True, memory=False) is None:
         return "exact"
