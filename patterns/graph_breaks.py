@@ -17,6 +17,7 @@ from torchtidy.trace.columns import Mask
 _REGION = re.compile(r"^Torch-Compiled Region(?:: (\d+))?")
 _ENTERING = ("TorchDynamo Cache Lookup", "Pregraph bytecode")
 _READS = {"is_nonzero": "Data-dependent branch", "item": "Tensor.item"}
+_DYNAMO_ENTRY = "torch/_dynamo/eval_frame.py"
 _FEWEST_BREAKS = 3  # per step
 _MOST_LISTED = 4
 _REMEDIES = (
@@ -107,8 +108,10 @@ def _breaks_in_this_run(run: Run) -> list[GraphBreak]:
         return []
     numbers = {int(found[1]) for name in run.trace.host.names if (found := _REGION.match(name)) and found[1]}
     compiled = [function for number, function in run.facts.compiled_functions.items() if number in numbers]
-    followed = {_function(frame) for frames in {op.site.frames for op in run.graph.ops} for frame in frames}
-    ran = followed | set(map(_function, compiled))
+    stacks = {op.site.frames for op in run.graph.ops}
+    ran = {_function(frame) for frames in (*stacks, compiled) for frame in frames}
+    # A caller of the compiled code is not abandoned now, even if Dynamo once gave it up.
+    followed = {_function(frame) for frames in stacks for frame in _under_dynamo(frames)}
     by_line: dict[object, GraphBreak] = {}
     for cause in run.facts.graph_breaks:
         statement = cause.site.statement
@@ -118,6 +121,11 @@ def _breaks_in_this_run(run: Run) -> list[GraphBreak]:
             by_line[statement[:2]] = cause
     located = [cause if cause.site.exact else _located(cause, run.graph) for cause in by_line.values()]
     return sorted(located, key=lambda cause: not cause.site.exact)
+
+
+def _under_dynamo(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    entries = [at for at, frame in enumerate(frames) if frame.file.replace("\\", "/").endswith(_DYNAMO_ENTRY)]
+    return frames[: max(entries, default=0)]
 
 
 def _located(cause: GraphBreak, graph: Graph) -> GraphBreak:

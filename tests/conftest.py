@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -20,3 +21,11 @@ def pytest_collection_modifyitems(items):
         if not torch.cuda.is_available():
             for item in needing_cuda:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def dynamo_starts_afresh():
+    """Which files share a process differs from run to run."""
+    if (utils := sys.modules.get("torch._dynamo.utils")) and utils.get_compilation_metrics():
+        sys.modules["torch"].compiler.reset()
+        utils.clear_compilation_metrics()

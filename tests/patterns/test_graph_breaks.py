@@ -74,6 +74,18 @@ def blocks_compiled_one_by_one():
 
 
 @programs.near_miss
+def blocks_called_by_a_function_that_dynamo_once_gave_up():
+    def apply_all(function):
+        for _ in range(8):
+            if function(torch.ones(4)).isnan().any():
+                raise ValueError("diverged")
+
+    torch.compile(apply_all, backend="eager")(torch.cos)
+    block = torch.compile(lambda x: x.sin() + 1, backend="eager")
+    return lambda: apply_all(block)
+
+
+@programs.near_miss
 def one_break():
     compiled = torch.compile(lambda x: x.sin() if x.sum() > 0 else x.cos(), backend="eager")
     return lambda: compiled(torch.ones(4))

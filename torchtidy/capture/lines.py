@@ -163,6 +163,9 @@ class LineFollower:
             key = line, id(frame.f_code), module
             if key not in outer.callees:
                 callers = outer.site(line).frames if caller.is_followed else outer.callers
+                if role is Role.COMPILED_CALL:  # marks where Dynamo takes over
+                    code = frame.f_code
+                    callers = (Frame(code.co_filename, code.co_firstlineno, code.co_name), *callers)
                 inherited = "forward" if _calls_closure(outer, line) else outer.phase
                 is_nested = outer.is_nested or role is not Role.FOLLOWED
                 outer.callees[key] = Scope(frame.f_code, callers, module, phase or inherited, is_nested)
