@@ -1,12 +1,10 @@
 """Finds the passes: every concrete `Pass` in a module that is named after it."""
 
-import pkgutil
 from collections.abc import Iterable
 from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-import torchtidy.passes
 from torchtidy.errors import unknown_name
 from torchtidy.passes.base import Pass
 
@@ -27,13 +25,11 @@ _ORDER = (
 @lru_cache(maxsize=1)
 def passes() -> dict[str, Pass[Any]]:
     """Every pass by name, in the order in which they run."""
-    modules = {module.name for module in pkgutil.iter_modules(torchtidy.passes.__path__)}
     found: dict[str, Pass[Any]] = {}
     for name in _ORDER:
-        if (module_name := name.replace("-", "_")) in modules:
-            members = vars(import_module(f"torchtidy.passes.{module_name}")).values()
-            (kind,) = (member for member in members if isinstance(member, type) and _is_pass(member, name))
-            found[name] = kind()
+        members = vars(import_module(f"torchtidy.passes.{name.replace('-', '_')}")).values()
+        (kind,) = (member for member in members if isinstance(member, type) and _is_pass(member, name))
+        found[name] = kind()
     return found
 
 
