@@ -138,3 +138,24 @@ def test_nothing_is_left_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     profiled(lambda: torch.ones(2), steps=2).run()
     assert list(tmp_path.glob("torchtidy*")) == []
+
+
+def test_each_session_is_exported_before_the_next_profiler_starts(monkeypatch):
+    started, exported = [], []
+    start, export = torch.profiler.profile.start, torch.profiler.profile.export_chrome_trace
+
+    def starting(profiler):
+        start(profiler)
+        started.append(profiler)
+
+    def exporting(profiler, path):
+        exported.append(profiler is started[-1])
+        export(profiler, path)
+
+    monkeypatch.setattr(torch.profiler.profile, "start", starting)
+    monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", exporting)
+    with torchtidy.profile() as prof:
+        for _ in range(12):
+            torch.ones(3).sum()
+            prof.step()
+    assert len(exported) >= 3 and all(exported)

@@ -87,6 +87,7 @@ class Takes:
         if compat.is_profiler_enabled() or any(map(is_collecting, profilers)):
             self.stand_back()
             return
+        self.export()
         take = self.current = Take(KinetoSession(), None, is_entry=step == 0)
         with filtered_stderr():
             if record and self._may_record:
@@ -126,6 +127,7 @@ class Takes:
                 candidate.kineto.drop()
 
     def export(self) -> None:
+        """Due before another profiler starts: Kineto exports device times by the newest one's clock."""
         for take in self.kept:
             take.kineto.export(self.folder)
 
@@ -140,6 +142,7 @@ class Takes:
         self.may_profile = False
         self.end()
         self._remove_observer()
+        self.export()
 
     def discard(self) -> None:
         self.kept.clear()
