@@ -15,6 +15,7 @@ test: lint
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy torchtidy patterns
 
 test-cuda: $(VENV)/.installed-dev

@@ -46,7 +46,7 @@ def paired_saving(before: Sequence[float], after: Sequence[float]) -> float:
 def print_table(rows: Sequence[Sequence[Any]], headers: Sequence[str]) -> None:
     import torch
 
-    from torchtidy.timing.timers import hardware_name
+    from torchtidy.measure.timers import hardware_name
 
     print(f"{hardware_name('cpu')}; torch {torch.__version__}; Python {platform.python_version()}\n")
     print(tabulate(rows, headers, tablefmt="github", disable_numparse=True), end="\n\n")

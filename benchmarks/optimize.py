@@ -26,9 +26,9 @@ import torch
 import torchtidy
 from benchmarks.harness import paired_saving, print_table, steady_process
 from benchmarks.programs import Workload, workloads
-from torchtidy.analysis.discovery import patterns
-from torchtidy.passes.equivalence import tensor_difference
-from torchtidy.passes.registry import passes
+from torchtidy.fx.registry import passes
+from torchtidy.measure.equivalence import tensor_difference
+from torchtidy.rules.discovery import patterns
 
 _CHECKED_STEPS = 3
 _ROUNDS = 25

@@ -21,9 +21,9 @@ import torch
 import torchtidy
 from benchmarks.harness import print_table, steady_process
 from benchmarks.programs import workloads
-from torchtidy.analysis.run import Run
 from torchtidy.capture.heap import instances_of
 from torchtidy.capture.session import SCHEDULE
+from torchtidy.model.run import Run
 
 Step = Callable[[], Any]
 STEPS = len(SCHEDULE) + 1

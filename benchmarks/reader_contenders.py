@@ -61,8 +61,8 @@ def read() -> Load:
 
 
 def analyze() -> Load:
-    from torchtidy.analysis.discovery import patterns
-    from torchtidy.flow import analyze
+    from torchtidy.pipeline.flow import analyze
+    from torchtidy.rules.discovery import patterns
 
     patterns()  # importing is not timed for any contender
     return analyze

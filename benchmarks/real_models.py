@@ -22,7 +22,7 @@ import transformers
 import torchtidy
 from benchmarks.harness import interleaved, paired_saving, print_table, steady_process
 from benchmarks.hf_models import MODELS, Setup
-from torchtidy.passes.registry import passes
+from torchtidy.fx.registry import passes
 
 SNAPSHOTS = Path(__file__).with_suffix(".json")
 # Each release of transformers has other small masks that it builds again.

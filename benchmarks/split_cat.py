@@ -19,7 +19,7 @@ import torchtidy
 from benchmarks.copies import copies
 from benchmarks.harness import interleaved, print_table, steady_process
 from benchmarks.split_cat_programs import PROGRAMS
-from torchtidy.passes.equivalence import difference, observe
+from torchtidy.measure.equivalence import difference, observe
 
 BATCHES = (32, 512)
 

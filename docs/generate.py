@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchtidy.analysis.discovery import patterns
-from torchtidy.analysis.pattern import Pattern
-from torchtidy.passes.registry import passes
+from torchtidy.fx.registry import passes
 from torchtidy.report import catalog
 from torchtidy.report.markdown import cases_table
+from torchtidy.rules.discovery import patterns
+from torchtidy.rules.pattern import Pattern
 
 DOCS = Path(__file__).resolve().parent
 NOTICE = (

@@ -3,11 +3,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from torchtidy.analysis.pattern import Match, Pattern
-from torchtidy.analysis.run import Run
-from torchtidy.analysis.work import Work
-from torchtidy.dataflow.graph import Graph, Op, Value
-from torchtidy.estimate.timeline import critical_s
+from torchtidy.costs.timeline import critical_s
+from torchtidy.costs.work import Work
+from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.pattern import Pattern
 from torchtidy.trace.trace import Event
 
 _CONVOLUTIONS = ("convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))
@@ -78,7 +79,7 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
             fix=_fix(ops[0].name),
             ops=ops,
             count=len(ops),
-            trial="bias_removal",
+            trial="torchtidy.estimate.trials.bias_removal",
         )
         events = [run.trace.event(row) for op in ops for row in op.events]
         norm_events = [run.trace.event(row) for op in ops for row in cancelled[op][0].events]

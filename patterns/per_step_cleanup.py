@@ -5,12 +5,13 @@ from statistics import median
 
 import numpy as np
 
-from torchtidy.analysis.facts import Facts
-from torchtidy.analysis.negligible import is_negligible
-from torchtidy.analysis.pattern import Match, Pattern
-from torchtidy.analysis.run import Run
-from torchtidy.estimate.timeline import breakdown, critical_s
-from torchtidy.source import Site, is_framework
+from torchtidy.costs.timeline import breakdown, critical_s
+from torchtidy.model.facts import Facts
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.negligible import is_negligible
+from torchtidy.rules.pattern import Pattern
+from torchtidy.source.places import Site, is_framework
 
 _COLLECT = "gc.collect"
 _BUILT_INS = {
@@ -100,7 +101,9 @@ class PerStepCleanup(Pattern):
                 site=calls.site,
                 count=per_step,
                 evidence="likely" if run.facts is None else "proven",
-                trial="collection" if calls.name == _COLLECT and not run.trace.kernel_count else None,
+                trial="torchtidy.estimate.trials.collection"
+                if calls.name == _COLLECT and not run.trace.kernel_count
+                else None,
                 modelled_s=saving_s,
                 basis=basis,
             )

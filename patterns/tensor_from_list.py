@@ -6,11 +6,12 @@ from statistics import median
 
 import numpy as np
 
-from torchtidy.analysis.negligible import is_negligible
-from torchtidy.analysis.pattern import Match, Pattern
-from torchtidy.analysis.run import Run
-from torchtidy.estimate.timeline import Change, saving_s
-from torchtidy.source import Frame
+from torchtidy.costs.timeline import Change, saving_s
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.negligible import is_negligible
+from torchtidy.rules.pattern import Pattern
+from torchtidy.source.places import Frame
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.trace import Event
 
@@ -123,7 +124,7 @@ class TensorFromList(Pattern):
                 site=site,
                 count=len(found) / run.step_count,
                 evidence="likely" if run.graph is None else "proven",
-                trial="list_conversion",
+                trial="torchtidy.estimate.trials.list_conversion",
                 details=last_step,
                 modelled_s=filling_s,
                 basis="the time between allocating the tensor and having filled it",

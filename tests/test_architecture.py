@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 import torchtidy
-from torchtidy.analysis.discovery import load_failures, patterns
-from torchtidy.passes.registry import passes
+from torchtidy.fx.registry import passes
+from torchtidy.packs import load_failures
+from torchtidy.rules.discovery import patterns
 
 ROOT = Path(__file__).parent.parent
 
@@ -13,8 +14,8 @@ ROOT = Path(__file__).parent.parent
 def test_patterns_passes_and_reports_load_without_torch():
     script = (
         "import sys, torchtidy, torchtidy.report.html\n"
-        "from torchtidy.analysis.discovery import patterns\n"
-        "from torchtidy.passes.registry import passes\n"
+        "from torchtidy.rules.discovery import patterns\n"
+        "from torchtidy.fx.registry import passes\n"
         "torchtidy.analyze, patterns(), [each.cases() for each in passes().values()]\n"
         "print(sorted({'torch', 'pandas'} & set(sys.modules)))"
     )
@@ -25,7 +26,8 @@ def test_every_package_is_shipped():
     config = configparser.ConfigParser()
     config.read(ROOT / "setup.cfg")
     folders = {path.parent.relative_to(ROOT) for path in (ROOT / "torchtidy").rglob("*.py")}
-    expected = {".".join(folder.parts) for folder in folders} | {"torchtidy.patterns"}
+    folders |= {"torchtidy" / path.parent.relative_to(ROOT) for path in (ROOT / "patterns").rglob("*.py")}
+    expected = {".".join(folder.parts) for folder in folders}
     assert set(config["options"]["packages"].split()) == expected
 
 

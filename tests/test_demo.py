@@ -35,7 +35,7 @@ def test_optimize_rewrites_both_and_keeps_the_losses():
 
 
 def test_a_modelled_saving_is_no_more_than_the_loop_took(monkeypatch):
-    monkeypatch.setattr("torchtidy.patterns.for_loop_indexing.overhead_s", lambda ops, graph: 1000.0)
+    monkeypatch.setattr("torchtidy.patterns.batching.for_loop_indexing.overhead_s", lambda ops, graph: 1000.0)
     losses = runpy.run_path(str(DEMO))["training"]()
     ((_, match),) = matches(lambda: next(losses), "for-loop-indexing")
     assert 0 < match.modelled_s < 100

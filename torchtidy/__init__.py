@@ -7,34 +7,35 @@ __version__ = "0.1.0"
 
 # Loaded on first use, so that reading a trace never pays for importing torch.
 _HOMES = {
-    "Finding": "torchtidy.analysis.finding",
-    "Match": "torchtidy.analysis.pattern",
-    "Pattern": "torchtidy.analysis.pattern",
+    "Finding": "torchtidy.model.finding",
+    "Match": "torchtidy.model.match",
+    "Pattern": "torchtidy.rules.pattern",
     "Report": "torchtidy.report.report",
-    "Skip": "torchtidy.analysis.pattern",
+    "Skip": "torchtidy.model.match",
     "TorchtidyError": "torchtidy.errors",
-    "analyze": "torchtidy.flow",
-    "bench": "torchtidy.estimate.bench",
-    "optimize": "torchtidy.passes.optimize",
-    "profile": "torchtidy.capture.profiler",
+    "analyze": "torchtidy.pipeline.flow",
+    "bench": "torchtidy.pipeline.bench",
+    "optimize": "torchtidy.dynamo.optimize",
+    "profile": "torchtidy.pipeline.profiler",
     "read_trace": "torchtidy.trace.reader",
     "report_all_anti_patterns": "torchtidy.integrations.pattern_matcher",
-    "rewrite": "torchtidy.passes.rewrite",
+    "rewrite": "torchtidy.fx.rewrite",
     "trace_handler": "torchtidy.integrations.handler",
 }
 
 if TYPE_CHECKING:
-    from torchtidy.analysis.finding import Finding
-    from torchtidy.analysis.pattern import Match, Pattern, Skip
-    from torchtidy.capture.profiler import profile
+    from torchtidy.dynamo.optimize import optimize
     from torchtidy.errors import TorchtidyError
-    from torchtidy.estimate.bench import bench
-    from torchtidy.flow import analyze
+    from torchtidy.fx.rewrite import rewrite
     from torchtidy.integrations.handler import trace_handler
     from torchtidy.integrations.pattern_matcher import report_all_anti_patterns
-    from torchtidy.passes.optimize import optimize
-    from torchtidy.passes.rewrite import rewrite
+    from torchtidy.model.finding import Finding
+    from torchtidy.model.match import Match, Skip
+    from torchtidy.pipeline.bench import bench
+    from torchtidy.pipeline.flow import analyze
+    from torchtidy.pipeline.profiler import profile
     from torchtidy.report.report import Report
+    from torchtidy.rules.pattern import Pattern
     from torchtidy.trace.reader import read_trace
 
 __all__ = [

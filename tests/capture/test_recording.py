@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.live import profiled
-from torchtidy.dataflow.graph import UnknownNumber
-from torchtidy.dataflow.recording.events import align
-from torchtidy.dataflow.schema import parse_schema
+from torchtidy.graph.ops import UnknownNumber
+from torchtidy.graph.recording.events import align
+from torchtidy.graph.schema import parse_schema
 
 
 def graph_of(step):

@@ -6,9 +6,9 @@ import pytest
 
 import torchtidy
 from tests.support.reports import starved_job
-from torchtidy.analysis.discovery import patterns
 from torchtidy.cli import main
-from torchtidy.passes.registry import passes
+from torchtidy.fx.registry import passes
+from torchtidy.rules.discovery import patterns
 
 
 @pytest.fixture(autouse=True)

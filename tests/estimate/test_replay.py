@@ -10,10 +10,10 @@ from tests.support.own_patterns import match, own_pattern
 from torchtidy.cli import main
 from torchtidy.estimate import measure, replay
 from torchtidy.estimate.agreement import Disagreement, agreement
-from torchtidy.estimate.footprint import footprint
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import Exercise, exercise_of, module_of
-from torchtidy.estimate.trial import Trial
+from torchtidy.measure.footprint import footprint
+from torchtidy.measure.trial import Trial
 
 
 def round_trip(device="cpu"):
@@ -72,7 +72,10 @@ def test_a_fix_that_measures_no_faster_is_not_recommended(monkeypatch, after_s, 
     trial = Trial(before=lambda: 1.0, after=lambda: after_s, device="cpu", basis="scripted")
     monkeypatch.setattr(measure, "timer_for", lambda device: lambda function, calls: function())
     monkeypatch.setattr(replay, "replay_trial", lambda run, match, budget_s: measure.timed(trial, budget_s))
-    with own_pattern("edit", lambda run: [match(ops=run.graph.named("cat", "split"), trial="scripted")]):
+    with own_pattern(
+        "edit",
+        lambda run: [match(ops=run.graph.named("cat", "split"), trial="torchtidy.estimate.trials.scripted")],
+    ):
         assert bool(findings(round_trip()[0], benchmark=True, select="edit")) == kept
 
 

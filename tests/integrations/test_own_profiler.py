@@ -8,8 +8,8 @@ from torch.profiler import profile, schedule
 
 import torchtidy
 from tests.support.scripts import slugs_in
-from torchtidy.analysis.run import Run
 from torchtidy.capture.foreign import trace_of
+from torchtidy.model.run import Run
 
 ROWS = torch.ones(64, 8)
 

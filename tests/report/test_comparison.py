@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.reports import finding, summary
-from torchtidy.analysis.finding import Skipped
+from torchtidy.model.finding import Skipped
 from torchtidy.report import comparison_text
 from torchtidy.report.comparison import compare
 from torchtidy.report.gate import failures

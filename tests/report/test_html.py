@@ -6,7 +6,7 @@ import pytest
 from tests.support.reports import STATEMENT, finding, full_summary, summary
 from tests.support.shared import shared_trace
 from torchtidy import Report, analyze
-from torchtidy.analysis.summary import Lane, RankRow
+from torchtidy.model.summary import Lane, RankRow
 from torchtidy.report import html
 
 

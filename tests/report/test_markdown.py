@@ -3,7 +3,7 @@ import re
 from markdown_it import MarkdownIt
 
 from tests.support.reports import STATEMENT, finding, full_summary, summary
-from torchtidy.passes.registry import passes
+from torchtidy.fx.registry import passes
 from torchtidy.report import markdown
 
 

@@ -8,7 +8,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.reports import full_summary
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.summary import Summary
 from torchtidy.report import comparison_text, html, markdown, perfetto, sarif, terminal
 from torchtidy.report.comparison import compare
 

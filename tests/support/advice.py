@@ -16,9 +16,9 @@ from torch import nn
 
 import torchtidy
 from tests.support.live import profiled
-from torchtidy.analysis.causes import check_patterns
-from torchtidy.analysis.settings import Settings
-from torchtidy.estimate.sandbox import sandbox
+from torchtidy.measure.sandbox import sandbox
+from torchtidy.rules.causes import check_patterns
+from torchtidy.rules.settings import Settings
 
 
 def mlp(*widths):
@@ -69,9 +69,7 @@ def found_in(program, slug, steps=6):
     compile(cause.lead.fix, "<the advice>", "exec")
     if cause.lead.trial:
         with sandbox("cpu"):
-            trial = import_module(f"torchtidy.estimate.trials.{cause.lead.trial}").build(
-                cause.run, cause.lead
-            )
+            trial = import_module(cause.lead.trial).build(cause.run, cause.lead)
             for _ in range(2):
                 trial.before(), trial.after()
     match = cause.lead

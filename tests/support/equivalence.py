@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from torchtidy.passes.equivalence import difference, observe
-from torchtidy.passes.rewrite import Rewrite, rewrite
+from torchtidy.fx.rewrite import Rewrite, rewrite
+from torchtidy.measure.equivalence import difference, observe
 
 
 def assert_same(fn, *inputs, applied=None, declined=None, dynamic=False, parameters=(), **options):

@@ -3,9 +3,9 @@
 from functools import cache
 
 from tests.support.shared import shared_trace
-from torchtidy.analysis.run import Run
-from torchtidy.analysis.settings import Settings
-from torchtidy.summarize import summarize
+from torchtidy.model.run import Run
+from torchtidy.pipeline.summarize import summarize
+from torchtidy.rules.settings import Settings
 from torchtidy.trace.reader import read_trace
 
 SGEMM = "ampere_sgemm_128x64_nn"

@@ -1,8 +1,8 @@
 """Profiling a step function, as a user's loop would."""
 
 import torchtidy
-from torchtidy.analysis.causes import check_patterns
-from torchtidy.analysis.settings import Settings
+from torchtidy.rules.causes import check_patterns
+from torchtidy.rules.settings import Settings
 
 
 def profiled(step, steps=12, **options):

@@ -7,10 +7,10 @@ from unittest import mock
 import torch
 
 from tests.support.quick_trace import traced
-from torchtidy.dataflow.lanes.cost import LaneCost
-from torchtidy.passes.editor import Editor
-from torchtidy.passes.equivalence import difference, observe
-from torchtidy.passes.rewrite import rewrite
+from torchtidy.fx.editor import Editor
+from torchtidy.fx.rewrite import rewrite
+from torchtidy.measure.equivalence import difference, observe
+from torchtidy.patterns.batching.lanes.cost import LaneCost
 
 BATCHING = ("vectorize-loop", "batch-chunk-ops", "batch-linears")
 

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.quick_trace import traced
-from torchtidy.dataflow.columns import Column
-from torchtidy.dataflow.graph import Value
-from torchtidy.dataflow.lanes.code import batched_code
-from torchtidy.dataflow.lanes.search import find_lanes
-from torchtidy.passes.lift import lift
-from torchtidy.passes.lower import as_function
+from torchtidy.fx.lift import lift
+from torchtidy.fx.lower import as_function
+from torchtidy.graph.ops import Value
+from torchtidy.patterns.batching.columns import Column
+from torchtidy.patterns.batching.lanes.code import batched_code
+from torchtidy.patterns.batching.lanes.search import find_lanes
 
 
 def assert_printed_code_agrees(fn, *inputs):

@@ -1,8 +1,8 @@
 """Summaries and traces for the tests of reports and commands. Their figures are made up."""
 
 from tests.support.trace_builder import TraceBuilder
-from torchtidy.analysis.finding import Benchmark, Finding, Skipped, SourceLine
-from torchtidy.analysis.summary import Breakdown, Lane, RankRow, StepView, Summary
+from torchtidy.model.finding import Benchmark, Finding, Skipped, SourceLine
+from torchtidy.model.summary import Breakdown, Lane, RankRow, StepView, Summary
 
 FILE = "/home/someone/secret project/model.py"
 STATEMENT = "joined = torch.cat(pieces, dim=1)"

@@ -211,7 +211,7 @@ class TraceBuilder:
             return read_trace(self.save(Path(folder) / "built.json"))
 
     def run(self):
-        from torchtidy.analysis.run import Run
+        from torchtidy.model.run import Run
 
         return Run(self.trace())
 

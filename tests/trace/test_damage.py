@@ -7,7 +7,7 @@ import pytest
 import zstandard
 
 from tests.support.kineto import contents, read, sample, span
-from torchtidy.source import Frame
+from torchtidy.source.places import Frame
 from torchtidy.trace import stream
 
 DATA = json.dumps(sample(), indent=1, ensure_ascii=False).encode()

@@ -4,7 +4,7 @@ import pytest
 
 import torchtidy
 from tests.support.kineto import read, sample, span
-from torchtidy.source import Frame
+from torchtidy.source.places import Frame
 from torchtidy.trace.header import Device, Header
 from torchtidy.trace.records import DEVICE_KEYS, HOST_KEYS
 

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from tests.support.shared import TRACES, shared_trace
-from torchtidy.analysis.run import Run
-from torchtidy.analysis.settings import Settings
-from torchtidy.flow import build_report
+from torchtidy.model.run import Run
+from torchtidy.pipeline.flow import build_report
+from torchtidy.rules.settings import Settings
 from torchtidy.trace.columns import KERNEL
 from torchtidy.trace.reader import read_trace
 

@@ -10,8 +10,8 @@ import torch
 from torchtidy import compat
 from torchtidy.capture.observer import CannotObserve
 from torchtidy.capture.tracing import frames_from
-from torchtidy.dataflow.recording.notes import Known
-from torchtidy.source import is_library
+from torchtidy.graph.recording.notes import Known
+from torchtidy.source.places import is_library
 
 _MOST_TENSORS = 20_000
 

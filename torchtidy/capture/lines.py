@@ -22,9 +22,9 @@ from torchtidy.capture.tracing import (
     release_running,
     variables_of,
 )
-from torchtidy.dataflow.graph import Phase
-from torchtidy.dataflow.recording.notes import Operands
-from torchtidy.source import Frame, Site, is_framework
+from torchtidy.graph.ops import Phase
+from torchtidy.graph.recording.notes import Operands
+from torchtidy.source.places import Frame, Site, is_framework
 
 
 class Listener(Protocol):

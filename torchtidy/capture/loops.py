@@ -6,7 +6,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 from torchtidy.capture.tracing import frames_from
-from torchtidy.source import is_framework
+from torchtidy.source.places import is_framework
 
 
 class Block:

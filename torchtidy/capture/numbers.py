@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from torchtidy import compat
-from torchtidy.dataflow.recording.notes import ARITHMETIC, Number, Operands
+from torchtidy.graph.recording.notes import ARITHMETIC, Number, Operands
 
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from torchtidy import compat
 from torchtidy.capture.quiet import without_native_log
-from torchtidy.dataflow.recording.file import MARK, NEW_THREAD, UNREADABLE
+from torchtidy.graph.recording.file import MARK, NEW_THREAD, UNREADABLE
 
 _PADDING = 2048
 _MARKS_TO_FLUSH = 32  # enough to push all that came before out of the file's buffer

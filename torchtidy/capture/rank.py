@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from torchtidy.report.report import Report
-
 
 class Rank(NamedTuple):
     number: int
@@ -38,23 +36,3 @@ def current_rank() -> Rank | None:
 
 def with_tag(path: str | os.PathLike[str], tag: str) -> str:
     return re.sub(r"(\.\w+(?:\.gz)?)?$", rf".{tag}\1", os.fspath(path), count=1)
-
-
-class RankReport(Report):
-    """The report of one rank. Ranks that are all told to save to one path keep their files apart."""
-
-    def __init__(self, report: Report, rank: Rank) -> None:
-        vars(self).update(vars(report))
-        self._rank = rank
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        super().save(self._kept_apart(path))
-
-    def export_trace(self, path: str | os.PathLike[str]) -> None:
-        super().export_trace(self._kept_apart(path))
-
-    def redacted(self) -> Report:
-        return RankReport(super().redacted(), self._rank)
-
-    def _kept_apart(self, path: str | os.PathLike[str]) -> str | os.PathLike[str]:
-        return path if self._rank.number == 0 or self._rank.is_named_in(path) else self._rank.own(path)

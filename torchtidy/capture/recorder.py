@@ -14,12 +14,12 @@ from torchtidy.capture.lines import LineFollower
 from torchtidy.capture.observer import Observer
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.signals import pass_on_if_the_users
-from torchtidy.dataflow.graph import PassStart, Phase
-from torchtidy.dataflow.recording.assemble import Recording, read_recording
-from torchtidy.dataflow.recording.file import MARK, has_only_marks
-from torchtidy.dataflow.recording.notes import BACKWARD_RANGE, Backward, Line, Note, Operands
 from torchtidy.errors import one_line
-from torchtidy.source import Site
+from torchtidy.graph.ops import PassStart, Phase
+from torchtidy.graph.recording.assemble import Recording, read_recording
+from torchtidy.graph.recording.file import MARK, has_only_marks
+from torchtidy.graph.recording.notes import BACKWARD_RANGE, Backward, Line, Note, Operands
+from torchtidy.source.places import Site
 from torchtidy.trace.trace import Trace
 
 MOST_BYTES = 256 << 20  # about 250,000 calls and marked lines

@@ -1,19 +1,14 @@
-"""From what a session captured to a `Run` and a report."""
+"""From what a session captured to a `Run`."""
 
 from collections.abc import Sequence
 
-from torchtidy.analysis.ranks.reduction import rank_row
-from torchtidy.analysis.run import Run
-from torchtidy.analysis.settings import Settings
 from torchtidy.capture.clock import active_device
-from torchtidy.capture.rank import Rank, RankReport
 from torchtidy.capture.session import Session
 from torchtidy.capture.takes import Take
-from torchtidy.dataflow.recording.events import tie
-from torchtidy.dataflow.recording.file import UNRECORDED
 from torchtidy.errors import one_line
-from torchtidy.flow import REPLAY_BUDGET_S, build_report
-from torchtidy.report.report import Report, summary_of
+from torchtidy.graph.recording.events import tie
+from torchtidy.graph.recording.file import UNRECORDED
+from torchtidy.model.run import Run
 from torchtidy.trace.assemble import assemble
 from torchtidy.trace.collect import Collector
 from torchtidy.trace.header import Header
@@ -47,17 +42,6 @@ def run_of(session: Session, source: str) -> Run:
     run.threads = session.threads
     run.warnings += [*session.warnings, *session.probes.warnings]
     return run
-
-
-def report_of(
-    run: Run, settings: Settings, rank: Rank | None, *, benchmark: bool, budget_s: float = REPLAY_BUDGET_S
-) -> Report:
-    report = build_report(run, settings, benchmark=benchmark, budget_s=budget_s)
-    if rank is None:
-        return report
-    summary = summary_of(report)
-    summary.ranks = [rank_row(run, summary, rank=rank.number, world_size=rank.world_size)]
-    return RankReport(report, rank)
 
 
 def _step_times(session: Session, run: Run) -> tuple[float, ...]:

@@ -10,8 +10,8 @@ import torch
 
 from torchtidy import compat
 from torchtidy.capture.tracing import frames_from
-from torchtidy.dataflow.graph import Phase
-from torchtidy.source import is_framework, is_library
+from torchtidy.graph.ops import Phase
+from torchtidy.source.places import is_framework, is_library
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _COMPILERS = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")

@@ -18,7 +18,7 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.errors import TorchtidyError
-from torchtidy.source import is_framework
+from torchtidy.source.places import is_framework
 
 if TYPE_CHECKING:
     from torchtidy.capture.session import Session

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from torchtidy.cli.delivery import Delivery
-    from torchtidy.flow import analyze
+    from torchtidy.pipeline.flow import analyze
 
     delivery = Delivery(args)
     delivery.refuse_to_overwrite(args.traces)

@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
     for path in args.output:
         check_benchmark_output(path)
 
-    from torchtidy.estimate.bench import bench
+    from torchtidy.pipeline.bench import bench
 
     benchmarks = bench(*args.passes, device=args.device, compile=args.compile, shapes=args.shapes)
     for path in args.output:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
-from torchtidy.analysis.summary import Summary
 from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable
+from torchtidy.model.summary import Summary
 from torchtidy.report import gate, stored, terminal, wording
 from torchtidy.report.report import Report, check_output, summary_of
 

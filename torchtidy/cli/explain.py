@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from torchtidy.analysis.discovery import load_failures
+    from torchtidy.packs import load_failures
     from torchtidy.report import manual_text
     from torchtidy.report.terminal import Style, write
 

@@ -56,7 +56,7 @@ def _slugs(text: str) -> list[str]:
 
 
 def _share(text: str) -> float:
-    from torchtidy.analysis.settings import parse_share
+    from torchtidy.rules.settings import parse_share
 
     try:
         return parse_share("it", text)

@@ -33,9 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from torchtidy.analysis.settings import Settings
     from torchtidy.capture.script import Script
     from torchtidy.cli.delivery import Delivery
+    from torchtidy.rules.settings import Settings
 
     command = _command(args)
     settings = Settings.load(args.select, args.ignore, args.threshold)
@@ -49,7 +49,8 @@ def main(args: argparse.Namespace) -> int:
             return code
         raise TorchtidyError(f"{script.name} never imported torch, so there is nothing to report")
 
-    from torchtidy.capture.results import report_of, run_of
+    from torchtidy.capture.results import run_of
+    from torchtidy.pipeline.live import report_of
 
     rank = script.session.rank
     run = run_of(script.session, script.name)

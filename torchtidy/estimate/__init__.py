@@ -1,1 +1,1 @@
-"""What a fix saves: from the timeline, by replay, and in pass benchmarks."""
+"""What each fix saves: by replay where it can be run, and else from the profile."""

@@ -7,8 +7,8 @@ import torch
 from torch import fx
 
 from torchtidy.estimate.subgraph import Exercise
-from torchtidy.passes.equivalence import Observation, difference, observe, tensor_difference
-from torchtidy.passes.metadata import mapped
+from torchtidy.fx.metadata import mapped
+from torchtidy.measure.equivalence import Observation, difference, observe, tensor_difference
 
 
 class Disagreement(Exception):

@@ -9,16 +9,16 @@ from importlib import import_module
 
 import torch
 
-from torchtidy.analysis.pattern import Match
-from torchtidy.analysis.run import Run
 from torchtidy.estimate.agreement import Disagreement, agreement
-from torchtidy.estimate.footprint import Footprint, footprint
 from torchtidy.estimate.listing import listing
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import exercise_of, module_of
-from torchtidy.estimate.trial import Trial
-from torchtidy.timing.compare import Spread, compare
-from torchtidy.timing.timers import hardware_name, timer_for
+from torchtidy.measure.footprint import Footprint, footprint
+from torchtidy.measure.paired import Spread, compare
+from torchtidy.measure.timers import hardware_name, timer_for
+from torchtidy.measure.trial import Trial
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
 
 
 @dataclass
@@ -79,7 +79,7 @@ def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
 
 
 def replay_trial(run: Run, match: Match, budget_s: float) -> Timing:
-    build: Callable[[Run, Match], Trial] = import_module(f"torchtidy.estimate.trials.{match.trial}").build
+    build: Callable[[Run, Match], Trial] = import_module(str(match.trial)).build
     with _inference_mode_if(bool(match.ops) and all(op.inference_mode for op in match.ops)):
         return timed(build(run, match), budget_s)
 

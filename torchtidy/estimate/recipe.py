@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from torchtidy.dataflow.graph import Graph, Op, UnknownNumber, Value
 from torchtidy.errors import TorchtidyError
-from torchtidy.estimate.tensors import TensorSpec
-from torchtidy.estimate.trial import CannotReplay
+from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
+from torchtidy.measure.stand_ins import TensorSpec
+from torchtidy.measure.trial import CannotReplay
 
 # The arguments to change in an op, by name.
 Edit = Callable[[Op], Mapping[str, Any] | None]

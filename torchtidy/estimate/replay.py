@@ -11,18 +11,18 @@ from dataclasses import dataclass, replace
 import torch
 from tqdm.auto import tqdm
 
-from torchtidy.analysis.causes import Cause, Estimate
-from torchtidy.analysis.finding import Benchmark
-from torchtidy.analysis.pattern import Match
-from torchtidy.analysis.run import Run
-from torchtidy.analysis.work import Work
+from torchtidy.costs.work import Work
 from torchtidy.errors import one_line
 from torchtidy.estimate.measure import PassReplay, Timing, replay_pass, replay_trial
 from torchtidy.estimate.recipe import Recipe
-from torchtidy.estimate.sandbox import free_bytes, sandbox
-from torchtidy.estimate.trial import CannotReplay
 from torchtidy.estimate.unreplayed import shortening_s, unreplayed
-from torchtidy.timing.compare import Spread
+from torchtidy.measure.paired import Spread
+from torchtidy.measure.sandbox import free_bytes, sandbox
+from torchtidy.measure.trial import CannotReplay
+from torchtidy.model.finding import Benchmark
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.causes import Cause, Estimate
 
 _LONGEST_TIMING_S = 1.5
 _CALLS_NEEDED = 8  # the check, a warm-up and three rounds, of each side, where the fixed side is the cheaper

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtidy.dataflow.graph import Graph, Op, UnknownNumber
 from torchtidy.estimate.recipe import Call, Edit, Recipe
 from torchtidy.estimate.subscripts import restore_subscripts
-from torchtidy.estimate.trial import CannotReplay
-from torchtidy.passes.rewrite import Rewrite, rewrite
-from torchtidy.passes.spelling import call_for
+from torchtidy.fx.calls import call_for
+from torchtidy.fx.rewrite import Rewrite, rewrite
+from torchtidy.graph.ops import Graph, Op, UnknownNumber
+from torchtidy.measure.trial import CannotReplay
 
 _RETURNS_A_LIST = re.compile(r"split|chunk|unbind|^_foreach_.*[^_]$|^meshgrid$|^broadcast_tensors$")
 # A recipe can come from someone else's report, and these ops reach outside their arguments.

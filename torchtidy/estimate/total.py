@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from torchtidy.analysis.causes import Cause
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.ranking import LARGEST_SHARE
-from torchtidy.analysis.run import Run
-from torchtidy.estimate.timeline import removing, saving_s
+from torchtidy.costs.timeline import removing, saving_s
+from torchtidy.estimate.ranking import LARGEST_SHARE
+from torchtidy.model.finding import Finding
+from torchtidy.model.run import Run
+from torchtidy.rules.causes import Cause
 
 Ranked = Sequence[tuple[Cause, Finding]]
 

@@ -1,8 +1,8 @@
 """A cause's saving without running anything: its pattern's model, or else what its work costs."""
 
-from torchtidy.analysis.causes import Cause, Estimate
-from torchtidy.analysis.work import Work
-from torchtidy.estimate.timeline import removing, saving_s
+from torchtidy.costs.timeline import removing, saving_s
+from torchtidy.costs.work import Work
+from torchtidy.rules.causes import Cause, Estimate
 
 
 def unreplayed(cause: Cause) -> Estimate:

@@ -3,11 +3,12 @@
 import os
 from contextlib import ExitStack
 
-from torchtidy.analysis.settings import Settings, Slugs
-from torchtidy.capture.results import report_of, run_of
+from torchtidy.capture.results import run_of
 from torchtidy.capture.session import Session, check_skip
 from torchtidy.integrations.outlet import Outlet, never_raising
+from torchtidy.pipeline.live import report_of
 from torchtidy.report.report import Report
+from torchtidy.rules.settings import Settings, Slugs
 
 
 class ProfilingCallback:

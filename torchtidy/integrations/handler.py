@@ -4,13 +4,13 @@ import os
 
 import torch
 
-from torchtidy.analysis.run import Run
-from torchtidy.analysis.settings import Settings, Slugs
 from torchtidy.capture.foreign import trace_of
 from torchtidy.capture.rank import current_rank
-from torchtidy.capture.results import report_of
 from torchtidy.integrations.outlet import Outlet, never_raising
+from torchtidy.model.run import Run
+from torchtidy.pipeline.live import report_of
 from torchtidy.report.report import Report
+from torchtidy.rules.settings import Settings, Slugs
 
 
 class TraceHandler:

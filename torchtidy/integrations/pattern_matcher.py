@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from torchtidy.analysis.finding import Finding
 from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable, write_atomically
-from torchtidy.flow import analyze
+from torchtidy.model.finding import Finding
+from torchtidy.pipeline.flow import analyze
 
 _FILE_NAME = "torchtidy_report.json"
 _NO_SOURCE = "<unknown>"

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
-from torchtidy.passes.base import Pass
-from torchtidy.passes.registry import passes
+from torchtidy.fx.base import Pass
+from torchtidy.fx.registry import passes
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 
 _HEADING_OR_FENCE = re.compile(r"^```.*?^```|^(#+) ", re.MULTILINE | re.DOTALL)
 CASE_HEADERS = ("case", "inputs", "timed")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from math import isclose
 from typing import Literal
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 from torchtidy.report.pairing import counterparts
 
 Status = Literal["gone", "new", "changed", "same", "not checked"]

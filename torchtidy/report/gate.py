@@ -1,7 +1,7 @@
 """Which findings fail a CI run."""
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 from torchtidy.report.pairing import counterparts
 
 

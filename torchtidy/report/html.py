@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from torchtidy import __version__
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.summary import Summary
 from torchtidy.report import catalog, html_text, wording
 
 # These keep the file small whatever the run. The JSON report has everything.

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from torchtidy.analysis.discovery import patterns
-from torchtidy.analysis.pattern import Pattern
 from torchtidy.errors import unknown_name
-from torchtidy.passes.registry import passes
+from torchtidy.fx.registry import passes
 from torchtidy.report import catalog, wording
 from torchtidy.report.terminal import Style
+from torchtidy.rules.discovery import patterns
+from torchtidy.rules.pattern import Pattern
 
 
 def index(style: Style) -> str:

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 from torchtidy.report import catalog, wording
 from torchtidy.report.catalog import PassEntry, anchor
 from torchtidy.report.markdown_text import block, code, folded, manual, table, text

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 from torchtidy.report.wording import file_name, short_path, statement
 
 Pair = tuple[Finding, Finding]

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import StepView, Summary
 from torchtidy.errors import TorchtidyError
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import StepView, Summary
 from torchtidy.report import wording
 
 if TYPE_CHECKING:

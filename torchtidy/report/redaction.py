@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 from torchtidy.report import stored
 from torchtidy.report.wording import file_name, short_path
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from torchtidy.analysis.finding import Finding, Skipped
-from torchtidy.analysis.summary import Summary
 from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable, write_atomically
+from torchtidy.model.finding import Finding, Skipped
+from torchtidy.model.summary import Summary
 from torchtidy.report import perfetto, redaction, stored, terminal
 
 if TYPE_CHECKING:

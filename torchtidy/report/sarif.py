@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import quote
 
 from torchtidy import __version__
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 from torchtidy.report import catalog, markdown_text, wording
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

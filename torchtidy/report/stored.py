@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import msgspec
 
 from torchtidy import __version__
-from torchtidy.analysis.summary import Summary
 from torchtidy.errors import TorchtidyError
+from torchtidy.model.summary import Summary
 
 SCHEMA_VERSION = 1
 _MAX_BYTES = 256 * 2**20

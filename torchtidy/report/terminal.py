@@ -10,8 +10,8 @@ from typing import TextIO
 
 from tabulate import tabulate
 
-from torchtidy.analysis.finding import Finding
-from torchtidy.analysis.summary import Summary
+from torchtidy.model.finding import Finding
+from torchtidy.model.summary import Summary
 from torchtidy.report import wording
 from torchtidy.report.wording import one_line
 

@@ -3,8 +3,8 @@
 import os
 import re
 
-from torchtidy.analysis.finding import Benchmark, Finding
-from torchtidy.analysis.summary import Breakdown, RankRow, Summary
+from torchtidy.model.finding import Benchmark, Finding
+from torchtidy.model.summary import Breakdown, RankRow, Summary
 
 SAFETY = {
     "exact": "The numbers stay the same, bit for bit.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from torchtidy.source import Site
+from torchtidy.source.places import Site
 from torchtidy.trace.columns import DEVICE_KINDS, HOST_KINDS, DeviceKind, HostKind
 from torchtidy.trace.frames import site_of_call_stack
 

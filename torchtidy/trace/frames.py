@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from torchtidy.source import Frame, Site
+from torchtidy.source.places import Frame, Site
 from torchtidy.trace.columns import Column, Spans
 from torchtidy.trace.tree import nest
 

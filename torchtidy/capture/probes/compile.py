@@ -5,8 +5,8 @@ from time import time_ns
 from typing import Any
 
 from torchtidy import compat
-from torchtidy.analysis.facts import Compilation, Facts, GraphBreak
-from torchtidy.source import Frame, Site, site_from
+from torchtidy.model.facts import Compilation, Facts, GraphBreak
+from torchtidy.source.places import Frame, Site, site_from
 
 
 class CompileProbe:

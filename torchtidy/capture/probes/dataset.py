@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchtidy.analysis.facts import Column
+from torchtidy.model.facts import Column
 
 # All that a `__getitem__` may name besides its own data: these work on a whole batch as they do on a row.
 _CONVERSIONS = frozenset(

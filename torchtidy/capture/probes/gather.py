@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from torchtidy import compat
-from torchtidy.analysis.facts import Cleanup, Facts
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.probes.compile import CompileProbe
 from torchtidy.capture.probes.heap import describe_heap
 from torchtidy.capture.probes.loader import LoaderProbe
-from torchtidy.source import Site, is_framework, site_from
+from torchtidy.model.facts import Cleanup, Facts
+from torchtidy.source.places import Site, is_framework, site_from
 
 _MOST_CLEANUPS = 1000
 _OLDEST_GENERATION = 2

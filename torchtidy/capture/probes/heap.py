@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torchtidy.analysis.facts import Facts, Optimizer, Parameter, ParameterGroup
 from torchtidy.capture.heap import instances_of
+from torchtidy.model.facts import Facts, Optimizer, Parameter, ParameterGroup
 
 
 def describe_heap(facts: Facts) -> None:

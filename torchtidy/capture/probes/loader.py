@@ -17,9 +17,9 @@ import torch
 from torch.utils import data
 
 from torchtidy import compat
-from torchtidy.analysis.facts import BatchTensor, Facts, Fetch, Loader
 from torchtidy.capture.probes.dataset import columns_of, owns_generator, whole_of
-from torchtidy.source import Site, site_from
+from torchtidy.model.facts import BatchTensor, Facts, Fetch, Loader
+from torchtidy.source.places import Site, site_from
 
 _MOST_INSPECTED = 32  # of one iterator in one step; its further fetches are only timed
 _MOST_LOADERS = 32

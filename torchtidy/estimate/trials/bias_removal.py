@@ -5,11 +5,11 @@ from contextlib import nullcontext
 
 import torch
 
-from torchtidy.analysis.pattern import Match
-from torchtidy.analysis.run import Run
-from torchtidy.dataflow.graph import Op, Value
-from torchtidy.estimate.tensors import make_tensor
-from torchtidy.estimate.trial import Trial
+from torchtidy.graph.ops import Op, Value
+from torchtidy.measure.stand_ins import make_tensor
+from torchtidy.measure.trial import Trial
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
 
 
 def build(run: Run, match: Match) -> Trial:

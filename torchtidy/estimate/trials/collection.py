@@ -2,9 +2,9 @@
 
 import gc
 
-from torchtidy.analysis.pattern import Match
-from torchtidy.analysis.run import Run
-from torchtidy.estimate.trial import Trial
+from torchtidy.measure.trial import Trial
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
 
 
 def build(run: Run, match: Match) -> Trial:

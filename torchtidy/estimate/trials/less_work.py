@@ -2,11 +2,11 @@
 
 import torch
 
-from torchtidy.analysis.pattern import Match
-from torchtidy.analysis.run import Run
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import exercise_of, module_of
-from torchtidy.estimate.trial import Trial
+from torchtidy.measure.trial import Trial
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
 
 
 def build(run: Run, match: Match) -> Trial:

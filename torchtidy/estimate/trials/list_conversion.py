@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchtidy.analysis.pattern import Match
-from torchtidy.analysis.run import Run
-from torchtidy.estimate.trial import Trial
+from torchtidy.measure.trial import Trial
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
 
 _MOST_NUMBERS = 200_000
 

@@ -1,0 +1,1 @@
+"""Emits the batched form of repeated work, for the three batching passes."""

@@ -1,0 +1,85 @@
+"""Small steps that every part of batching takes. None emits an op that would change nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torchtidy.fx.calls import LITERAL
+from torchtidy.fx.editor import Editor
+from torchtidy.graph.ops import Op, Size, Value
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A tensor with the lanes in its first dim. An operand not wrapped so is the same in every lane."""
+
+    value: Value
+
+    @property
+    def count(self) -> int:
+        return int(self.value.shape[0])
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        """Of one lane."""
+        return self.value.shape[1:]
+
+
+def reshape(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
+    return value if value.shape == tuple(shape) else edit.call("reshape", value, list(shape))
+
+
+def expand(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
+    return value if value.shape == tuple(shape) else edit.call("expand", value, list(shape))
+
+
+def permute(edit: Editor, value: Value, order: Sequence[int]) -> Value:
+    source, earlier = unpermuted(edit, value)
+    order = [earlier[dim] for dim in order]
+    return source if order == sorted(order) else edit.call("permute", source, order)
+
+
+def unpermuted(edit: Editor, value: Value) -> tuple[Value, list[int]]:
+    """What the value is a permutation of, and which, if this rewrite made it so."""
+    op = value.producer
+    if op is not None and op.name == "permute" and op in edit.edits.emitted:
+        return op.args["self"], op.args["dims"]
+    return value, list(range(value.ndim))
+
+
+def move_dim(edit: Editor, value: Value, source: int, destination: int) -> Value:
+    order = [dim for dim in range(value.ndim) if dim != source]
+    order.insert(destination, source)
+    return permute(edit, value, order)
+
+
+def stack(edit: Editor, values: Sequence[Value]) -> Value:
+    """Through `cat` and a view, whose backward gives each weight a dense gradient to keep uncopied."""
+    if not values[0].ndim or not values[0].is_parameter:
+        return edit.call("stack", list(values))
+    return reshape(edit, edit.call("cat", list(values)), (len(values), *values[0].shape))
+
+
+def cast(edit: Editor, value: Value, dtype: str) -> Value:
+    return value if value.dtype == dtype else edit.call("to.dtype", value, dtype)
+
+
+def on_device(edit: Editor, value: Value, device: str) -> Value:
+    return value if value.device == device else edit.call("to.device", value, device, value.dtype)
+
+
+def aligned(edit: Editor, batch: Batch, rank: int) -> Value:
+    """With dims added after the lanes, so that it broadcasts against lanes of this rank."""
+    return reshape(edit, batch.value, (batch.count, *[1] * (rank - len(batch.shape)), *batch.shape))
+
+
+def in_every_lane(edit: Editor, operand: Batch | Value, count: int) -> Value:
+    return (
+        operand.value if isinstance(operand, Batch) else edit.call("expand", operand, [count, *operand.shape])
+    )
+
+
+def constant(edit: Editor, data: Any, dtype: str, device: str) -> Value:
+    (literal,) = edit.repeat(Op(LITERAL, {"data": data, "dtype": dtype, "device": device}, ()))
+    assert literal.producer is not None
+    return edit.constant([literal.producer], [literal])[0]

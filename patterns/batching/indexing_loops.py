@@ -1,0 +1,146 @@
+"""The indexing loops of a recorded step: what the matchers found, gathered by the loop that it stands in."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torchtidy.graph.likeness import Likeness, first_work
+from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.graph.regions import in_order, is_view
+from torchtidy.source.places import Site
+
+from .element_reads import element_reads
+from .lanes.search import Lanes
+from .ragged_loops import ragged_loops
+from .repeated_work import is_read, reads_of, spans_training, worth_batching
+from .selects import Selects, find_selects
+
+# Fewer selects than this are as likely the fields of a record, such as the corners of boxes.
+_FEWEST_SELECTS = 8
+_SMALL_BYTES = 64 << 10
+
+
+@dataclass(eq=False)
+class IndexingLoop:
+    graph: Graph
+    lanes: list[Lanes] = field(default_factory=list)  # what can be batched
+    selects: list[Selects] = field(default_factory=list)  # and the indexing that is left
+
+    @cached_property
+    def cuts(self) -> list[Op]:
+        batched = (op for lanes in self.lanes for op in lanes.cuts)
+        return in_order([*batched, *(op for group in self.selects for op in group.ops)])
+
+    @property
+    def site(self) -> Site:
+        """The first line that cuts again and again. One before the loop may take a first piece."""
+        counts = Counter(op.site.statement for op in self.cuts for _ in op.outputs)
+        return next((op for op in self.cuts if counts[op.site.statement] > 2), self.cuts[0]).site
+
+    @cached_property
+    def written(self) -> list[Value]:
+        stored = [group.target.pieces[0].base for lanes in self.lanes for group in lanes.stores]
+        writers = self.graph.writers
+        return stored + [
+            each.source for each in self.selects if writers(each.source, each.ops[0], each.ops[-1])
+        ]
+
+    @property
+    def largest(self) -> Value:
+        """Of the tensors that the loop writes, or else of those that it reads."""
+        pieces = self.graph.shared(Likeness).pieces
+        sources: list[Value] = self.written or [pieces[op.output].base for op in self.cuts]
+        return max(sources, key=lambda source: source.numel)
+
+    @cached_property
+    def branches(self) -> bool:
+        """Whether the loop asks a tensor what to do next."""
+        ops = self.graph.ops[self.cuts[0].index : self.cuts[-1].index]
+        return sum(op.name == "is_nonzero" for op in ops) >= _FEWEST_SELECTS
+
+    @property
+    def is_recurrence(self) -> bool:
+        """All that can be batched, if anything, is storing results that come one after another."""
+        return all(lanes.stores and lanes.stacks and not lanes.packs for lanes in self.lanes)
+
+
+def indexing_loops(graph: Graph) -> Iterator[IndexingLoop]:
+    # Among rows of many lengths some are of one length by chance, and batching those is not the fix.
+    ragged = {op for loop in graph.shared(ragged_loops) for op in loop.ops}
+    batchable = [
+        lanes
+        for lanes in worth_batching(graph, "loop")
+        if ragged.isdisjoint(lanes.ops) and not _only_reads(lanes)
+    ]
+    stepwise = [
+        group
+        for group in graph.shared(find_selects)
+        if ragged.isdisjoint(group.ops) and _is_own_loop(group, graph)
+    ]
+    for loop in _by_loop(graph, batchable, stepwise):
+        batched = {op for lanes in loop.lanes for op in lanes.indexing}
+        left = [group for group in loop.selects if 2 * len(batched.intersection(group.ops)) < len(group.ops)]
+        yield IndexingLoop(graph, loop.lanes, left)
+
+
+def _by_loop(graph: Graph, batchable: list[Lanes], stepwise: list[Selects]) -> list[IndexingLoop]:
+    """Work that is interleaved is in one loop."""
+    spans: list[tuple[int, int, Lanes | Selects]] = [
+        *((lanes.body[0].index, lanes.body[-1].index, lanes) for lanes in batchable),
+        *((group.ops[0].index, group.ops[-1].index, group) for group in stepwise),
+    ]
+    loops: list[IndexingLoop] = []
+    end = -1
+    for first, last, found in sorted(spans, key=lambda span: span[:2]):
+        if first > end:
+            loops.append(IndexingLoop(graph))
+        end = max(end, last)
+        if isinstance(found, Lanes):
+            loops[-1].lanes.append(found)
+        else:
+            loops[-1].selects.append(found)
+    return loops
+
+
+def _only_reads(lanes: Lanes) -> bool:
+    """Whether the loop does no more than read elements into Python, which is `scalar-reads`."""
+    if lanes.joins or lanes.stores or len(reads_of(lanes)) < len(lanes.loose):
+        return False
+    work = [pack for pack in lanes.packs if not is_view(pack.ops[0])]
+    return len(work) < 2 or all(not views[0].ndim for _, views in lanes.indexed)
+
+
+def _is_own_loop(group: Selects, graph: Graph) -> bool:
+    if len(group.ops) < _FEWEST_SELECTS or spans_training(group.ops, graph):
+        return False
+    users = [first_work(op.output) for op in group.ops]
+    if 2 * len({user.name for user in users if user}) > len(users):
+        return False  # each piece has a purpose of its own
+    if group.source.nbytes < _SMALL_BYTES and _is_over_layers(group, graph):
+        return False
+    return not _ends_in_read(users[0]) and not _stores_what_is_read(group, graph)
+
+
+def _stores_what_is_read(group: Selects, graph: Graph) -> bool:
+    """Whether it only fills in the results of a loop that `scalar-reads` speaks for."""
+    first, last = group.ops[0], group.ops[-1]
+    if any(op.backward for op in group.ops) or not graph.writers(group.source, first, last):
+        return False
+    reads = (read.op for found in graph.shared(element_reads) for read in found.reads)
+    return sum(first.index < op.index < last.index for op in reads) >= len(group.ops) - 1
+
+
+def _is_over_layers(group: Selects, graph: Graph) -> bool:
+    """Whether each iteration has weights of its own, so that the pieces are each layer's scale or state."""
+    ops = graph.ops[group.ops[0].index : group.ops[-1].index]
+    uses = Counter(value for op in ops for value in op.inputs if value.is_parameter)
+    return 2 * sum(count == 1 for count in uses.values()) > len(set(group.starts))
+
+
+def _ends_in_read(user: Op | None) -> bool:
+    if user is not None and not is_read(user) and user.outputs:
+        user = first_work(user.output)
+    return user is not None and is_read(user)

@@ -1,0 +1,116 @@
+"""The places where the results of a loop come together: a stack, a cat or a running sum."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+from torchtidy.graph.likeness import Likeness
+from torchtidy.graph.ops import Op, Value
+from torchtidy.graph.regions import kind, sole_reader
+
+MIN_LANES = 3
+_JOINS = frozenset({"stack", "cat", "concat", "concatenate", "hstack", "vstack", "row_stack"})
+
+
+@dataclass(eq=False)
+class Join:
+    how: Literal["stack", "cat", "sum"]
+    dim: int
+    ops: list[Op]  # in order; the last one gives the result
+    terms: list[Any]  # values, and in a sum also numbers
+    negated: list[bool]
+    groups: list[list[int]]  # the positions of terms that can be handled as one, or of a single term
+
+
+def find_joins(like: Likeness) -> dict[Value, Join]:
+    """By result, the joins that have enough alike terms to be worth a look."""
+    joins: dict[Value, Join] = {}
+    inside: set[Op] = set()
+    for op in reversed(like.graph.ops):
+        if op.phase != "forward" or op in inside:
+            continue
+        if op.name in _JOINS and like.can_batch(op):
+            join = _concatenation(op, like)
+        elif _is_addition(op, like):
+            join = _running_sum(op, like)
+            inside.update(join.ops)
+        else:
+            continue
+        if any(len(group) > 1 for group in join.groups):
+            joins[op.output] = join
+    return joins
+
+
+def _concatenation(op: Op, like: Likeness) -> Join:
+    terms = op.args["tensors"]
+    dim = op.args.get("dim", int(op.name == "hstack")) % op.output.ndim
+    missing_dims = op.output.ndim - max(term.ndim for term in terms)
+    uneven = missing_dims > 1 or len({term.ndim for term in terms}) > 1
+    runs = [list(run) for _, run in groupby(range(len(terms)), key=lambda at: like.likeness[terms[at]])]
+    groups = [] if uneven else _without_small(runs)
+    return Join("stack" if missing_dims else "cat", dim, [op], terms, [False] * len(terms), groups)
+
+
+def _running_sum(last: Op, like: Likeness) -> Join:
+    terms: list[Any] = []
+    ops, negated = [last], []
+    while True:
+        op = ops[-1]
+        total, term = op.args["self"], op.args["other"]
+        if kind(op) == "add" and isinstance(term, Value) and like.depth[term] > like.depth.get(total, 0):
+            total, term = term, total
+        if not isinstance(term, Value) and terms and _likeness(total, like) in _recent(terms, like):
+            total, term = term, total  # `0 + first`, where `first` is itself a sum
+        terms.append(term)
+        negated.append(kind(op) == "sub" and term is op.args["other"])
+        if not _continues(total, op, like) or _likeness(total, like) in _recent(terms, like):
+            terms.append(total)
+            negated.append(kind(op) == "sub" and term is not op.args["other"])
+            break
+        ops.append(total.producer)
+    for sequence in (ops, terms, negated):
+        sequence.reverse()
+    alike = defaultdict(list)
+    for position, term in enumerate(terms):
+        alike[_likeness(term, like), negated[position]].append(position)
+    return Join("sum", 0, ops, terms, negated, _without_small(list(alike.values())))
+
+
+def _recent(terms: list[Any], like: Likeness) -> list[Hashable]:
+    """What the last few terms are like. An iteration seldom adds more than that."""
+    return [like.likeness[term] for term in terms[-4:] if isinstance(term, Value)]
+
+
+def _likeness(term: Any, like: Likeness) -> int | str:
+    return like.likeness[term] if isinstance(term, Value) else type(term).__name__
+
+
+def _is_addition(op: Op, like: Likeness) -> bool:
+    return (
+        kind(op) in ("add", "sub")
+        and op.args.get("alpha") == 1
+        and like.can_batch(op)
+        and op.output.dtype != "bool"
+    )
+
+
+def _continues(total: Any, op: Op, like: Likeness) -> bool:
+    """Whether `total` is a partial sum that only `op` sees."""
+    if not isinstance(total, Value) or total.producer is None or sole_reader(total) is not op:
+        return False
+    same_kind = (total.shape, total.dtype, total.device) == (
+        op.output.shape,
+        op.output.dtype,
+        op.output.device,
+    )
+    return same_kind and op.inputs.count(total) == 1 and _is_addition(total.producer, like)
+
+
+def _without_small(groups: list[list[int]]) -> list[list[int]]:
+    return [
+        part for group in groups for part in ([group] if len(group) >= MIN_LANES else [[at] for at in group])
+    ]

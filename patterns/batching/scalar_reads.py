@@ -1,0 +1,125 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from torchtidy.costs.timeline import Change, removing, saving_s
+from torchtidy.graph.likeness import Likeness
+from torchtidy.graph.ops import Graph
+from torchtidy.graph.regions import describe
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.negligible import is_negligible
+from torchtidy.rules.pattern import Pattern
+from torchtidy.trace.intervals import Intervals
+
+from .element_reads import ElementReads, element_reads
+from .lanes.names import source_names
+
+_FEWEST_IN_TRACE = 32  # per step
+_LONGEST_GAP_NS = 20_000
+_BASIS = "the loop's share of the profiled step"
+_FIX = "values = tensor.tolist()  # once, before the loop\nfor value in values:\n    ..."
+
+
+class ScalarReads(Pattern):
+    """A loop reads a tensor into Python one element at a time, by `.item()`, `float()` or `if`.
+
+    ## Why it is slow
+
+    Each read first makes a tensor for the element and then converts it, which takes a hundred times as long
+    as reading a list. On a GPU each one is also a copy that the host waits for.
+
+    ## Example
+
+    ```python
+    labels = [best[i].item() for i in range(len(best))]
+    hits = sum(1 for guess, truth in zip(guesses, truths) if guess == truth)
+    ```
+
+    ## Fix
+
+    Do the arithmetic on whole tensors, and convert the result once.
+
+    ```python
+    labels = best.tolist()
+    hits = (guesses == truths).sum().item()
+    ```
+    """
+
+    slug = "scalar-reads"
+    title = "Tensor read one element at a time"
+    explains = ("repeated-computation",)
+
+    def check(self, run: Run) -> Iterator[Match]:
+        if run.graph is None:
+            yield from _in_trace(run)
+            return
+        for group in run.graph.shared(element_reads):
+            largest = max(group.sources, key=lambda source: source.numel)
+            yield Match(
+                message=f"A loop reads {len(group.reads):,} numbers out of a {describe(largest)} tensor, "
+                "one at a time.",
+                fix=_fix(group, run.graph),
+                ops=group.ops,
+                site=group.reads[0].op.site,
+                count=len(group.reads),
+                safety="close" if any(read.steps for read in group.reads) else "exact",
+                trial="torchtidy.patterns.batching.tolist_trial",
+                details=group,
+                bound_s=_loop_s(run, [row for op in group.ops for row in op.events]),
+                basis=_BASIS,
+            )
+
+
+def _loop_s(run: Run, rows: ArrayLike) -> float:
+    """Most of the loop's time lies between its ops, in Python and in torch's argument parsing."""
+    picked = np.asarray(rows, np.int64)
+    between = Intervals.of(run.trace.host, picked).bridged(_LONGEST_GAP_NS)
+    return saving_s(run, removing(run, picked) + Change(host=((between, 1.0),)))
+
+
+def _fix(group: ElementReads, graph: Graph) -> str:
+    first = group.reads[:8]
+    places = {op.site.statement for read in first for op in read.picks}
+    picks = [op for op in graph.named("select", "unbind") if op.site.statement in places]
+    known = source_names(picks, graph.shared(Likeness).pieces)
+    names = dict.fromkeys(known.get(source, "tensor") for source in group.sources[:4])
+    lines = ["# Convert once, before the loop, which then reads Python numbers and needs no .item():"]
+    lines += [f"{name.rpartition('.')[2]}_list = {name}.tolist()" for name in names]
+    if steps := dict.fromkeys(f"`{step.name}`" for read in first for step in reversed(read.steps)):
+        lines.append(f"# Better still, apply {', '.join(steps)} to whole tensors, and convert the result.")
+    return "\n".join(lines)
+
+
+def _in_trace(run: Run) -> Iterator[Match]:
+    host = run.trace.host
+    reads = host.outermost(host.named("aten::item", "aten::is_nonzero"))
+    if reads.sum() < _FEWEST_IN_TRACE * run.step_count:
+        return
+    ops = host.matching(r"::|^Optimizer\.|^enumerate\(DataLoader\)")
+    outermost = np.flatnonzero(host.outermost(ops))
+    selects = host.named("aten::select")[outermost]
+    is_read = reads[outermost]
+    pairs = np.flatnonzero(selects[:-1] & is_read[1:])
+    runs = np.split(pairs, np.flatnonzero(np.diff(pairs) > 4) + 1)
+    by_line = defaultdict(list)
+    for positions in runs:
+        if len(positions) >= _FEWEST_IN_TRACE:
+            rows = outermost[positions[0] : positions[-1] + 2]
+            # With any other op in it, the loop does more than read.
+            if (selects | is_read)[positions[0] : positions[-1] + 2].all():
+                by_line[run.trace.event(rows[0]).site.statement].append(rows)
+    for loops in by_line.values():
+        rows = np.concatenate(loops)
+        if is_negligible(run, bound_s := _loop_s(run, rows)):
+            continue
+        yield Match(
+            message="A loop reads a tensor into Python one element at a time.",
+            fix=_FIX,
+            events=run.trace.events(rows),
+            count=int(reads[rows].sum()) / run.step_count,
+            bound_s=bound_s,
+            basis=_BASIS,
+        )

@@ -1,0 +1,222 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torchtidy.costs.timeline import critical_s
+from torchtidy.graph.components import components
+from torchtidy.graph.gradients import (
+    accumulations,
+    gradients,
+    is_tracked,
+    learning_parameters,
+    lighter_if_frozen,
+    never_differentiated,
+    parameter_ids,
+)
+from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.model.facts import Facts
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.pattern import Pattern
+from torchtidy.source.places import Frame, Site, is_library
+
+from .dropped_gradients import dropped_gradients
+from .encoder_layers import encoder_layer_calls
+
+_FEWEST_WEIGHTS = 3  # more than one linear layer has
+_CLEARS = frozenset({"zero_", "_foreach_zero_", "detach", "detach_"})
+_CLIPS = frozenset({"_foreach_norm", "_foreach_mul_", "linalg_vector_norm", "norm", "mul_"})
+_RECORDING_S = 4e-6  # for one op: its node, and the tensors that it saves
+_SHARE_SAVED_BY_FUSING = 0.2
+_NO_GRAD = "with torch.no_grad():\n    output = model(batch)"
+_DETACH = "# In the loss that trains the other model:\nloss = criterion(critic(output.detach()), target)"
+
+
+class UnusedGradients(Pattern):
+    """Autograd works for gradients that are never computed, or that nothing uses.
+
+    ## Why it is slow
+
+    With autograd on, every op builds a graph node and keeps its inputs alive, and layers such as
+    `TransformerEncoderLayer` cannot take their inference path. That is wasted where no backward follows.
+    For weights that no optimizer updates it is worse: backward computes their gradients, and those of all the
+    activations on the way to them, at about twice the cost of forward.
+
+    ## Example
+
+    ```python
+    accuracy = (model(validation_batch).argmax(1) == labels).float().mean()
+
+    optimizer = torch.optim.Adam(head.parameters())
+    head(backbone(images)).sum().backward()
+    ```
+
+    ## Fix
+
+    ```python
+    with torch.no_grad():
+        accuracy = (model(validation_batch).argmax(1) == labels).float().mean()
+
+    backbone.requires_grad_(False)
+    ```
+
+    If those weights were meant to be trained, add them to the optimizer instead.
+
+    Where two models take turns, as in a GAN, `detach()` one's output in the other's loss. Otherwise that
+    loss computes gradients for both, and `zero_grad` throws the first one's away.
+    """
+
+    slug = "unused-gradients"
+    title = "Gradients that nothing uses"
+
+    def check(self, run: Run) -> Iterator[Match]:
+        graph = run.dataflow()
+        if run.facts is not None:
+            trained = {p.object_id for optimizer in run.facts.optimizers for p in optimizer.parameters}
+            trained |= parameter_ids(graph, (op for op in graph.ops if op.phase == "optimizer"))
+            idle = graph.shared(never_differentiated)
+            yield from _without_backward(run, run.facts, graph, idle, trained)
+            yield from _never_updated(run, graph, set(idle), trained)
+            yield from _not_detached(run, graph)
+
+
+def _without_backward(
+    run: Run, facts: Facts, graph: Graph, idle: list[Op], trained: set[int]
+) -> Iterator[Match]:
+    members = set(idle)
+    elsewhere = _callers([op for op in graph.ops if is_tracked(op) and op not in members])
+    is_deferred = facts.ran_backward and not any(op.phase == "backward" for op in graph.ops)
+    by_call: dict[Site, list[Op]] = defaultdict(list)
+    for ops in components(idle, lambda op: [v for v in (*op.inputs, *op.outputs) if v.producer in members]):
+        layers = [op for op in ops if any(value.is_parameter for value in op.inputs)]
+        weights = sum(value.is_parameter for op in layers for value in op.inputs)
+        if len(layers) < 2 and weights < _FEWEST_WEIGHTS:
+            continue
+        if any(run.trace.event(row).backward for row in layers[-1].events):
+            continue
+        # A result that Python merely holds may be for a later step's backward, as in a policy's rollout.
+        may_follow = is_deferred or any(_is_held(graph, op) for op in ops)
+        if may_follow and (parameter_ids(graph, layers) & trained) - facts.in_eval_mode:
+            continue
+        by_call[_model_call(layers[0], elsewhere)] += ops
+    for site, ops in by_call.items():
+        fusable = encoder_layer_calls(ops, facts.in_eval_mode)
+        yield Match(
+            message=f"Autograd records {len(ops):,} ops that no backward pass comes through.",
+            fix=_NO_GRAD,
+            ops=ops,
+            site=site,
+            safety="close" if fusable else "exact",
+            trial="torchtidy.patterns.gradients.no_grad_trial",
+            details=fusable,
+            modelled_s=_recording_s(run, ops, [op for call in fusable for op in call.ops]),
+            basis="a typical cost for each op that autograd records",
+        )
+
+
+def _is_held(graph: Graph, op: Op) -> bool:
+    if op.writes and all(alias.producer for value in op.writes for alias in graph.aliases(value)):
+        return False  # a write through a view, whose base is read on
+    return bool(op.outputs) and not any(value.users for value in op.outputs)
+
+
+def _recording_s(run: Run, ops: list[Op], fusable: list[Op]) -> float:
+    def share_s(part: list[Op], share: float) -> float:
+        events = [run.trace.event(row) for op in part for row in op.events]
+        return critical_s(run, events, host=share, device=0.0)
+
+    return min(len(ops) * _RECORDING_S, share_s(ops, 0.5)) + share_s(fusable, _SHARE_SAVED_BY_FUSING)
+
+
+def _gradient_reads(graph: Graph) -> dict[int | None, set[str]]:
+    """The names of the ops, outside optimizers, that read each parameter's gradient."""
+    reads: dict[int | None, set[str]] = defaultdict(set)
+    for gradient in graph.shared(gradients).values():
+        users = (op for alias in graph.aliases(gradient) for op in alias.users)
+        reads[gradient.gradient_of] |= {op.name for op in users if op.phase != "optimizer"} - _CLEARS
+    return reads
+
+
+def _not_detached(run: Run, graph: Graph) -> Iterator[Match]:
+    reads = graph.shared(_gradient_reads)
+    weights = [value for value in learning_parameters(graph) if not reads[value.object_id]]
+    for found in dropped_gradients(graph, weights):
+        if len(found.parameters) < _FEWEST_WEIGHTS:
+            continue
+        members = set(found.ops)
+        has_other_pass = sum(len(op.backward) for op in found.ops) > len(found.nodes)
+        elsewhere = _callers([op for op in graph.ops if op.backward and op not in members])
+        yield Match(
+            message=f"A backward pass computes gradients for {len(found.parameters)} parameters"
+            f"{_owners(found.parameters)}, that are cleared before any update reads them.",
+            fix=_DETACH if has_other_pass else _NO_GRAD,
+            ops=found.nodes,
+            site=_model_call(found.ops[0], elsewhere),
+            trial="torchtidy.patterns.gradients.frozen_trial",
+            details=(found.ops, found.parameters),
+            bound_s=critical_s(run, [run.trace.event(row) for node in found.nodes for row in node.events]),
+            basis="the part of that backward pass that leads only to those weights",
+        )
+
+
+def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> Iterator[Match]:
+    learning, reads = learning_parameters(graph), graph.shared(_gradient_reads)
+    # With no optimizer over this model, the gradients may be the very result, or for a step of the user's
+    # own.
+    if not any(value.object_id in trained for value in learning) or not accumulations(graph):
+        return
+    # A tensor outside any module has no name. It may be an input that the loss is differentiated by.
+    weights = [value for value in learning if value.name and value.is_plain]
+    unused = [
+        value for value in weights if value.object_id not in trained and reads[value.object_id] <= _CLIPS
+    ]
+    ops = lighter_if_frozen(graph, {value.storage for value in unused})
+    ops = [op for op in ops if op not in idle]
+    if not ops:
+        return
+    is_clipped = any(reads[value.object_id] for value in unused)
+    members = set(ops)
+    elsewhere = _callers([op for op in graph.ops if op.backward and op not in members])
+    nodes = [run.trace.event(row) for op in ops for node in op.backward for row in node.events]
+    yield Match(
+        message=f"Backward computes gradients for {len(unused)} parameters that no optimizer updates"
+        f"{_owners(unused)}.",
+        fix=_freezing(is_clipped),
+        ops=[node for op in ops for node in op.backward],
+        site=_model_call(ops[0], elsewhere),
+        safety="changes-training" if is_clipped else "exact",
+        trial="torchtidy.patterns.gradients.frozen_trial",
+        details=(ops, unused),
+        bound_s=critical_s(run, nodes),
+        basis="the backward of every op that reads those weights, or leads only to them",
+    )
+
+
+def _owners(parameters: list[Value]) -> str:
+    names = [value.name for value in parameters if value.name]
+    return f", such as `{names[0]}`" if names else ""
+
+
+def _freezing(is_clipped: bool) -> str:
+    caveat = "# Their gradients count towards the norm that is clipped, so clipping will be milder.\n"
+    return caveat * is_clipped + (
+        "trained = {p for group in optimizer.param_groups for p in group['params']}  # of every optimizer\n"
+        "for p in set(model.parameters()) - trained:\n"
+        "    p.requires_grad_(False)"
+    )
+
+
+def _callers(ops: list[Op]) -> set[tuple[Frame, ...]]:
+    stacks = {op.site.frames for op in ops}
+    return {frames[depth:] for frames in stacks for depth in range(len(frames))}
+
+
+def _model_call(op: Op, elsewhere: set[tuple[Frame, ...]]) -> Site:
+    """The line that calls the outermost module around the op, short of one whose other work is needed."""
+    frames = op.site.frames
+    in_modules = [depth for depth, frame in enumerate(frames) if frame.function == "forward"]
+    depth = 0
+    while depth + 1 < len(frames) and frames[depth + 1 :] not in elsewhere:
+        if depth > max(in_modules, default=-1) and not is_library(frames[depth].file):
+            break
+        depth += 1
+    return Site(frames[depth:])

@@ -1,0 +1,127 @@
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torchtidy.costs.timeline import critical_s
+from torchtidy.graph.gradients import accumulations, gradients, learning_parameters
+from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.negligible import is_negligible
+from torchtidy.rules.pattern import Pattern
+from torchtidy.trace.trace import Event
+
+_ZEROING = ("zero_", "_foreach_zero_", "fill_", "zeros_like", "zeros", "new_zeros")
+_FIX = "optimizer.zero_grad(set_to_none=True)  # or model.zero_grad(), or p.grad = None"
+_BASIS = "filling the gradients, and adding to them in backward"
+
+
+class ZeroGradFill(Pattern):
+    """Gradients are filled with zeros instead of being dropped.
+
+    ## Why it is slow
+
+    Each gradient is written once to zero it, and backward then adds the new gradient to those zeros. Where
+    `.grad` is `None`, backward just keeps the tensor that it has computed.
+
+    ## Example
+
+    ```python
+    optimizer.zero_grad(set_to_none=False)
+    ```
+
+    ## Fix
+
+    ```python
+    optimizer.zero_grad()
+    ```
+
+    That drops the gradients from PyTorch 2.0 on. A parameter that gets no gradient in some step is then
+    skipped by the optimizer, where a zero gradient would still apply momentum and weight decay.
+    """
+
+    slug = "zero-grad-fill"
+    title = "Gradients zeroed instead of dropped"
+    explains = ("per-parameter-loop", "rebuilt-constant")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        if run.trace.host.matching("GraphLaunch").any():
+            return  # a CUDA graph needs its gradients to stay where they are
+        yield from _in_trace(run) if run.graph is None else _in_dataflow(run, run.graph)
+
+
+def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
+    known: dict[int, Value] = graph.shared(gradients)
+    by_line: dict[object, list[Op]] = defaultdict(list)
+    for op in graph.named(*_ZEROING):
+        if op.phase != "backward" and (op.name != "fill_" or op.args["value"] == 0):
+            by_line[op.site.statement].append(op)
+    for ops in by_line.values():
+        # A part of a gradient is being masked, and views of one buffer, as in DDP's buckets, must stay there.
+        targets = {
+            value.storage: value
+            for op in ops
+            for value in op.writes or op.outputs
+            if value.storage in known and value.numel == known[value.storage].numel and not value.offset
+            if not _is_read_next(graph, value, op)
+        }
+        if not targets or 2 * len(targets) < sum(len(op.writes or op.outputs) for op in ops):
+            continue
+        learning = {value.object_id for value in graph.shared(learning_parameters)}
+        added_to = [value for storage, value in targets.items() if known[storage].gradient_of in learning]
+        # With gradient accumulation, only the first addition after each fill goes away.
+        nodes = accumulations(graph)[: len(added_to)]
+        if not nodes:
+            continue
+        idle = len(targets) - len(added_to)
+        caveat = (
+            f"\n# {idle} of them got no new gradient, and the optimizer would skip those." if idle else ""
+        )
+        yield Match(
+            message=f"{len(targets)} gradients are filled with zeros, which backward then adds to.",
+            fix=_FIX + caveat,
+            ops=ops,
+            events=[add for node in nodes for row in node.events for add in _additions(run.trace.event(row))],
+            safety="changes-training" if idle else "exact",
+            trial="torchtidy.patterns.gradients.zeroing_trial",
+            details=added_to,
+            basis=_BASIS,
+        )
+
+
+def _is_read_next(graph: Graph, gradient: Value, zeroing: Op) -> bool:
+    """Zeros that the optimizer sees before any backward are meant to hold a parameter still."""
+    passes = (node.index for node in graph.shared(accumulations) if node.index > zeroing.index)
+    until = next(passes, len(graph.ops))
+    readers = (user for alias in graph.aliases(gradient) for user in alias.users)
+    return any(zeroing.index < op.index < until and op.name not in _ZEROING for op in readers)
+
+
+def _additions(node: Event) -> list[Event]:
+    return [event for event in node.descendants() if event.name == "aten::add_"][:1]
+
+
+def _in_trace(run: Run) -> Iterator[Match]:
+    host = run.trace.host
+    spans = host.matching(r"^Optimizer\.zero_grad#")
+    if not spans.any():
+        return
+    fills = host.outermost(host.named("aten::zero_", "aten::_foreach_zero_")) & host.within(spans)
+    calls = run.trace.events(host.outermost(spans) & host.containing(fills))
+    if not calls:
+        return
+    additions = run.trace.events(
+        host.named("aten::add_") & host.within(host.named("torch::autograd::AccumulateGrad"))
+    )
+    if not host.named("aten::_foreach_zero_").any():
+        # With gradient accumulation, only the first addition after each fill goes away.
+        additions = additions[:: max(1, round(len(additions) / int(fills.sum())))]
+    events = [*calls, *additions]
+    if not is_negligible(run, saving_s := critical_s(run, events)):
+        yield Match(
+            message="`zero_grad` fills the gradients with zeros, which backward then adds to.",
+            fix=_FIX,
+            events=events,
+            count=len(calls) / run.step_count,
+            modelled_s=saving_s,
+            basis=_BASIS,
+        )

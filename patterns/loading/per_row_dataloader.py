@@ -1,0 +1,96 @@
+from collections.abc import Iterator
+from math import prod
+
+from torchtidy.model.facts import Loader
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.negligible import is_negligible
+from torchtidy.rules.pattern import Pattern
+
+from .waits import draws_random_numbers, loader_waits
+
+# Taking a batch with one index still costs the sampler's list and one copy.
+_SHARE_SAVED = 0.9
+_LEAST_WAIT_WITH_WORKERS = 0.1  # of a step
+_BY_INDEX = "loader = DataLoader(dataset, sampler=loader.batch_sampler, batch_size=None)"
+
+
+class PerRowDataLoader(Pattern):
+    """A DataLoader fetches rows that are already in memory one by one, and then stacks them again.
+
+    ## Why it is slow
+
+    For each row of each batch, the loader calls `__getitem__` and makes a small tensor per column. The
+    default collation then copies those back into one. A slice or one index does the same in a single call.
+
+    ## Example
+
+    ```python
+    loader = DataLoader(TensorDataset(x, y), batch_size=2048, shuffle=True)
+    ```
+
+    ## Fix
+
+    Hand the dataset a whole batch of indices. The batches and their order stay the same.
+
+    ```python
+    loader = DataLoader(TensorDataset(x, y), sampler=loader.batch_sampler, batch_size=None)
+    ```
+
+    Without shuffling, `zip(x.split(2048), y.split(2048))` copies nothing at all. Its batches are views, so
+    do not change them in place.
+    """
+
+    slug = "per-row-dataloader"
+    title = "Rows in memory fetched one by one"
+    explains = ("split-cat", "for-loop-indexing", "per-chunk-ops")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        for wait in run.shared(loader_waits):
+            if (
+                wait.rows is None
+                or wait.waited_s < wait.has_workers * _LEAST_WAIT_WITH_WORKERS * run.step_time_s
+            ):
+                continue
+            loader, saving_s = wait.loader, _SHARE_SAVED * wait.exposed_s(run)
+            if is_negligible(run, saving_s):
+                continue
+            source = "tensors in memory" if loader is None else f"`{loader.dataset}`, which is in memory,"
+            yield Match(
+                message=f"Each batch fetches {wait.rows:,} rows of {source} one by one, and stacks them.",
+                fix=_BY_INDEX if loader is None else _fix(run, loader),
+                events=wait.events,
+                site=wait.site,
+                count=wait.fetches,
+                evidence="likely" if loader is None else "proven",
+                trial="torchtidy.patterns.loading.slicing_trial"
+                if loader is not None and not loader.workers
+                else None,
+                details=wait,
+                modelled_s=saving_s,
+                basis="the wait for batches, less a tenth for taking each with one index",
+            )
+
+
+def _fix(run: Run, loader: Loader) -> str:
+    lines = [] if loader.is_tensor_dataset else _as_tensor_dataset(loader)
+    if loader.is_sequential and not loader.is_subset and not draws_random_numbers(run):
+        lines += [
+            f"for batch in zip(*(column.split({loader.batch_size}) for column in dataset.tensors)):",
+            "    ...  # these are views: do not change them in place",
+        ]
+    else:
+        lines.append(_BY_INDEX)
+    return "\n".join(lines)
+
+
+def _as_tensor_dataset(loader: Loader) -> list[str]:
+    names = ", ".join(dict.fromkeys(column.name for column in loader.columns))
+    lines = [f"# Convert {names} to tensors once, as it is now done for each row."]
+    widest_row = max(prod(column.shape[1:]) for column in loader.columns)
+    if any(prod(tensor.shape[1:]) > widest_row for tensor in loader.batch):
+        lines.append(
+            "# For windows of rows, column.unfold(0, length, 1).movedim(-1, 1) is a view of them all."
+        )
+    subset = "  # and take the subset of it as before" if loader.is_subset else ""
+    return [*lines, f"dataset = TensorDataset(*columns){subset}"]

@@ -1,0 +1,90 @@
+from collections.abc import Iterator
+
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.pattern import Pattern
+
+from .parameter_loops import Purpose, parameter_loops
+
+_ADVICE: dict[Purpose, tuple[str, str]] = {
+    "average": (
+        "keeps a moving average of",
+        "with torch.no_grad():\n    torch._foreach_lerp_(averages, params, 1 - decay)",
+    ),
+    "copy": ("copies", "with torch.no_grad():\n    torch._foreach_copy_(targets, params)"),
+    "descent": (
+        "takes a gradient step for",
+        "with torch.no_grad():\n    torch._foreach_add_(params, [p.grad for p in params], alpha=-lr)",
+    ),
+    "clip-norm": (
+        "clips the norm of",
+        "norm = torch.nn.utils.clip_grad_norm_(params, max_norm, foreach=True)",
+    ),
+    "clip-each": (
+        "clips the norm of",
+        "grads = [p.grad for p in params if p.grad is not None]\n"
+        "scales = (max_norm / (torch.stack(torch._foreach_norm(grads)) + 1e-6)).clamp(max=1)\n"
+        "torch._foreach_mul_(grads, scales.unbind())  # each to a norm of its own, as now",
+    ),
+    "clip-value": ("clamps", "torch.nn.utils.clip_grad_value_(params, limit, foreach=True)"),
+    "norm": (
+        "takes the norm of",
+        "norms = torch.stack(torch._foreach_norm({tensors}))  # ord=1 for absolute values\n"
+        "total = norms.norm()  # or norms.square().sum()",
+    ),
+    "other": (
+        "works through",
+        "# Call each op of the loop once, on the whole list. For example:\n"
+        "torch._foreach_mul_({tensors}, factor)",
+    ),
+}
+_FOR_AVERAGED_MODEL = (
+    "from torch.optim import swa_utils\n"
+    "function = swa_utils.get_ema_multi_avg_fn(decay)  # for an equal average, get_swa_multi_avg_fn()\n"
+    "averaged = swa_utils.AveragedModel(model, multi_avg_fn=function)"
+)
+
+
+class PerParameterLoop(Pattern):
+    """A Python loop averages, clips or measures a model's tensors one at a time.
+
+    ## Why it is slow
+
+    A model has hundreds of parameters, most of them small. Each pass of the loop pays for several ops and
+    their temporaries, and on a GPU for as many launches, to do very little arithmetic.
+
+    ## Example
+
+    ```python
+    for average, param in zip(averages, params):
+        average.copy_(decay * average + (1 - decay) * param)
+    ```
+
+    ## Fix
+
+    The `torch._foreach_*` ops take whole lists. For gradients, `clip_grad_norm_` and `clip_grad_value_` in
+    `torch.nn.utils` already call them.
+
+    ```python
+    torch._foreach_lerp_(averages, params, 1 - decay)
+    ```
+    """
+
+    slug = "per-parameter-loop"
+    title = "Loop over parameters"
+    safety = "close"
+    explains = ("scalar-reads", "repeated-computation", "rebuilt-constant", "per-chunk-ops")
+
+    def check(self, run: Run) -> Iterator[Match]:
+        for loop in run.dataflow().shared(parameter_loops):
+            action, fix = _ADVICE[loop.purpose]
+            if any(frame.file.endswith("swa_utils.py") for frame in loop.ops[0].site.frames):
+                action, fix = _ADVICE["average"][0], _FOR_AVERAGED_MODEL
+            kind = "gradients" if loop.reads_gradients and loop.purpose != "descent" else "parameters"
+            yield Match(
+                message=f"A loop {action} {len(loop.tensors)} {kind} one by one, in {len(loop.ops):,} ops.",
+                fix=fix.format(tensors="[p.grad for p in params]" if kind == "gradients" else "params"),
+                ops=loop.ops,
+                trial="torchtidy.patterns.optimizers.loop_trial",
+                details=loop,
+            )

@@ -1,0 +1,7 @@
+"""Results that are computed again."""
+
+from .fx_pass import ReuseResults
+from .rebuilt_constant import RebuiltConstant
+from .repeated_computation import RepeatedComputation
+
+__all__ = ["RebuiltConstant", "RepeatedComputation", "ReuseResults"]

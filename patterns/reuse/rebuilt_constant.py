@@ -1,0 +1,111 @@
+from collections.abc import Iterator
+
+from torchtidy.graph.ops import Op, Value
+from torchtidy.graph.pieces import READS
+from torchtidy.graph.regions import describe, is_view
+from torchtidy.model.match import Match, Skip
+from torchtidy.model.run import Run
+from torchtidy.rules.pattern import Pattern
+from torchtidy.source.places import Frame, is_library
+
+from .constants import Constant, constant_ops, find_constants
+
+
+class RebuiltConstant(Pattern):
+    """A mask, table or grid that depends on no input is built in every step.
+
+    ## Why it is slow
+
+    The result is the same each time, so all of the work is lost. A position table for the longest sequence
+    can cost more than the layer that it feeds.
+
+    ## Example
+
+    ```python
+    def forward(self, x):
+        angles = torch.arange(4096)[:, None] * self.rates
+        return x + angles.sin()[: x.size(1)]
+    ```
+
+    ## Fix
+
+    Build it once and keep it in a buffer, which follows the module to its device. `persistent=False` keeps
+    checkpoints as they are.
+
+    ```python
+    def __init__(self):
+        angles = torch.arange(4096)[:, None] * self.rates
+        self.register_buffer("table", angles.sin(), persistent=False)
+    ```
+
+    Shapes and arguments are compared between the profiled steps. A Python number in arithmetic, or a buffer's
+    contents, cannot be. A number that the source shows to change, such as a counter, rules the finding out,
+    and with any other, or a buffer, it is only `likely`.
+    """
+
+    slug = "rebuilt-constant"
+    title = "Constant rebuilt in every step"
+    fix_pass = "reuse-results"
+    covers = ("for-loop-indexing",)
+
+    def check(self, run: Run) -> Iterator[Match]:
+        graph = run.dataflow()
+        if not run.trace.steps:
+            raise Skip("needs several steps: profile a loop, and call prof.step() after each")
+        # A number read from a tensor, as the end of `mask[i, :length]` is, records as if it were fixed.
+        fixed = graph.shared(constant_ops)
+        reading = {op.site.statement for op in graph.named(*READS) if op.inputs[0].producer not in fixed}
+        for constant in find_constants(graph):
+            if any(op.site.statement in reading for op in constant.ops):
+                continue
+            work = [op for op in constant.ops if not is_view(op)]
+            if all(_is_steady(run, op) for op in work):
+                yield _match(constant, max(reversed(work), key=lambda op: op.output.nbytes))
+
+
+def _is_steady(run: Run, op: Op) -> bool:
+    events = [run.trace.event(row) for row in op.events]
+    in_every_step = len(events) >= len(run.trace.steps)
+    return in_every_step and all(
+        (e.shapes, e.concrete) == (events[0].shapes, events[0].concrete) for e in events
+    )
+
+
+def _match(constant: Constant, largest: Op) -> Match:
+    name = "mask" if largest.output.dtype == "bool" or _is_triangular(constant) else "table"
+    source = "no input" if not constant.buffers else f"nothing but {_named(constant.buffers[0])}"
+    count = len(constant.ops)
+    whole = [op.output for op in constant.ops if op.output.numel == largest.output.numel][-1]
+    return Match(
+        message=f"A {describe(whole)} {name} that depends on {source} is built in every step, "
+        f"by {count} op{'s' * (count > 1)}.",
+        fix=_fix(constant, name, largest.site.statement),
+        ops=constant.ops,
+        site=largest.site,
+        evidence="proven" if constant.is_certain else "likely",
+        trial="torchtidy.estimate.trials.less_work",
+        unreachable="a buffer can change between calls, so the pass keeps nothing made from one"
+        if constant.buffers
+        else None,
+    )
+
+
+def _is_triangular(constant: Constant) -> bool:
+    return any(op.name.startswith(("triu", "tril")) for op in constant.ops)
+
+
+def _named(buffer: Value) -> str:
+    return f"the buffer `{buffer.name}`" if buffer.name else "a buffer"
+
+
+def _fix(constant: Constant, name: str, place: Frame | None) -> str:
+    if place and is_library(place.file) and not constant.buffers:
+        return "# A library builds it, so let the pass keep it:\nmodel = torchtidy.optimize(model)"
+    # The lines go by number, since a report that is shared may not hold their text.
+    frames = [frame for op in constant.ops if not is_view(op) and (frame := op.site.statement)]
+    lines = sorted({frame.line for frame in frames if place and frame.file == place.file})
+    source = f"  # from line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}" if lines else ""
+    return (
+        f"# Once, in __init__:\n{name} = ...{source}\n"
+        f'self.register_buffer("{name}", {name}, persistent=False)\n# In the step:\n{name} = self.{name}'
+    )

@@ -1,0 +1,155 @@
+"""The parts of a step, and the verdict on what holds it back."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtidy.costs.critical_path import Change, CriticalPath
+from torchtidy.costs.device import steady_step_s
+from torchtidy.model.run import Run
+from torchtidy.model.summary import Bound, Breakdown
+from torchtidy.trace import vocabulary
+from torchtidy.trace.intervals import Intervals
+
+# A smaller loss does not earn a verdict of its own.
+_BOUND_SHARE = 0.25
+# On the CPU, an op this short is mostly dispatch.
+_TINY_OP_NS = 20_000
+_MOST_DISPATCH_SLOWDOWN = 4
+
+
+class _Loss(NamedTuple):
+    bound: Bound
+    sentence: str  # with {} for its share
+
+
+_IDLE = "The device is idle for {} of the time "
+_IDLE_LOSSES = {
+    "data loading": _Loss("input-bound", _IDLE + "while the host waits for the DataLoader"),
+    "preparing input": _Loss("input-bound", _IDLE + "while the host prepares what it then copies over"),
+    "copying input": _Loss("input-bound", _IDLE + "while the host stages copies to it"),
+    "syncs": _Loss("sync-bound", _IDLE + "because the host stops to wait for it"),
+    "allocation": _Loss("sync-bound", _IDLE + "while the host allocates and frees device memory"),
+    "communication": _Loss("communication-bound", _IDLE + "while collectives run on the host"),
+    "compilation": _Loss("launch-bound", _IDLE + "while the host compiles"),
+    "optimizer": _Loss("launch-bound", _IDLE + "while the host works through the optimizer"),
+    "launching kernels": _Loss("launch-bound", _IDLE + "between one launch and the next"),
+    "host ops": _Loss("launch-bound", _IDLE + "while ops run on the host"),
+    "Python": _Loss("launch-bound", _IDLE + "while the host runs Python"),
+}
+_UPLOADS = _Loss("input-bound", "Copies to the device take {} of the time, with no compute beside them")
+_DOWNLOADS = _Loss("sync-bound", "Copies to the host take {} of the time, with no compute beside them")
+_COLLECTIVES = _Loss("communication-bound", "Collectives take {} of the time, with no compute beside them")
+_LOADER = _Loss("input-bound", "Waiting for the DataLoader takes {} of the time")
+_DISPATCH = _Loss("launch-bound", "Python and tiny ops take {} of the time")
+
+
+def breakdown(run: Run) -> Breakdown | None:
+    """None for a trace that cannot tell: an empty one, or one with launches and no device work."""
+    timeline, host = run.timeline, run.trace.host
+    if not timeline.steady.total or not run.step_time_s:
+        return None
+    if timeline.has_device:
+        return _device_breakdown(run)
+    if not len(host) or host.matching(vocabulary.LAUNCH_CALL).any():
+        return None
+    return _host_breakdown(run)
+
+
+def _host_breakdown(run: Run) -> Breakdown:
+    timeline, host = run.timeline, run.trace.host
+    parts = timeline.parts
+    ops = host.outermost(vocabulary.aten_ops(host))
+    is_tiny = host.duration < _TINY_OP_NS
+    waiting = parts["data"] | parts["communication"]
+    heavy = (Intervals.of(host, ops & ~is_tiny) & timeline.window) - waiting
+    light = (timeline.window - heavy - waiting) | (parts["data"] & Intervals.of(host, ops & is_tiny))
+    # The profiler lengthens mostly the dispatch, so what it added comes off that first.
+    added = max(1 - run.step_time_s / run.profiled_step_s, 0.0) * timeline.window.total
+    shrunk = min(added / max(light.total, 1), 1 - 1 / _MOST_DISPATCH_SLOWDOWN)
+
+    def plain_ns(time: Intervals) -> float:
+        return time.total - (time & light).total * shrunk
+
+    def share(time: Intervals) -> float:
+        return plain_ns(time & timeline.steady) / plain_ns(timeline.steady)
+
+    losses = {_LOADER: share(parts["data"]), _COLLECTIVES: share(parts["communication"])}
+    compute, dispatch = share(heavy), share(light - waiting)
+    if dispatch > compute:
+        losses[_DISPATCH] = dispatch
+    verdict, reason = _verdict(losses, 1 - sum(losses.values()), f"Ops that do real work take {compute:.0%}")
+    scale = run.step_time_s / plain_ns(timeline.window)
+    parts_s = {name: plain_ns(time) * scale for name, time in parts.items()}
+    return Breakdown(verdict=verdict, reason=reason + _startup_note(run), parts_s=parts_s)
+
+
+def _device_breakdown(run: Run) -> Breakdown:
+    timeline, device = run.timeline, run.trace.device
+    parts, causes = timeline.parts, timeline.idle_causes
+    window, idle = timeline.window.total, parts["idle"].total
+    # The profiler slows the host and not the device, so what it added comes off the idle time.
+    added = min(max(1 - run.step_time_s / run.profiled_step_s, 0.0) * window, idle)
+    idle_scale = 1 - added / max(idle, 1)
+    steady = timeline.steady.total - (parts["idle"] & timeline.steady).total * (1 - idle_scale)
+
+    def share(time: Intervals) -> float:
+        return (time & timeline.steady).total / max(steady, 1)
+
+    losses = {loss: share(causes[cause]) * idle_scale for cause, loss in _IDLE_LOSSES.items()}
+    losses[_UPLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.uploads))
+    losses[_DOWNLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.downloads))
+    losses[_COLLECTIVES] = share(parts["communication"])
+    computing, unrecorded = share(parts["compute"]), share(causes["unrecorded work"])
+    verdict, reason = _verdict(losses, computing + unrecorded, f"The device computes for {computing:.0%}")
+    if verdict == "compute-bound" and _host_sets_pace(run):
+        profiled = "" if run.unprofiled_steps_s else ", which the profiler slows,"
+        reason += f" The host{profiled} does not get ahead of it, and may limit what faster kernels gain."
+    if unrecorded >= 0.05:
+        reason += (
+            f" For {unrecorded:.0%} the device has work queued, and runs something that is not in the trace."
+        )
+
+    scale = run.step_time_s / max(window - added, 1)
+    parts_s = {name: time.total * scale for name, time in parts.items()}
+    parts_s["idle"] *= idle_scale
+    by_size = sorted(causes.items(), key=lambda cause: -cause[1].total)
+    return Breakdown(
+        verdict=verdict,
+        reason=reason + _startup_note(run),
+        parts_s=parts_s,
+        idle_s={name: time.total * scale * idle_scale for name, time in by_size if time.total * idle_scale},
+    )
+
+
+def _host_sets_pace(run: Run) -> bool:
+    no_device_work = Change(device=np.ones(len(run.trace.device)))
+    return run.shared(CriticalPath).saving_s(no_device_work) < 0.05 * steady_step_s(run)
+
+
+def _verdict(losses: dict[_Loss, float], working: float, otherwise: str) -> tuple[Bound, str]:
+    def total(bound: Bound) -> float:
+        return sum(share for loss, share in losses.items() if loss.bound == bound)
+
+    bound = max((loss.bound for loss in losses), key=total)
+    if total(bound) < _BOUND_SHARE and sum(losses.values()) < working:
+        return "compute-bound", f"{otherwise} of the time."
+    largest = max((loss for loss in losses if loss.bound == bound), key=losses.__getitem__)
+    sentence = largest.sentence.format(f"{losses[largest]:.0%}")
+    others = total(bound) - losses[largest]
+    return bound, sentence + (f", and related causes cost another {others:.0%}." if others >= 0.05 else ".")
+
+
+def _startup_note(run: Run) -> str:
+    timeline = run.timeline
+    share = 1 - timeline.steady.total / timeline.window.total
+    if share >= 0.05:
+        whole = "profiled time" if run.trace.steps else "trace"
+        is_backlog = (timeline.period.unseen & timeline.window).total > share * timeline.window.total / 2
+        what = "work from before the recording" if is_backlog else "start-up"
+        return f" That leaves out {what}, which is {min(share, 0.99):.0%} of the {whole}."
+    if warm_up := next(iter(timeline.period.steps), 0):
+        return f" That leaves out {'the first step' if warm_up == 1 else f'{warm_up} steps'} as start-up."
+    return ""

@@ -1,1 +1,0 @@
-"""One op graph for recordings and FX graphs, and the matchers that patterns and passes share."""

@@ -1,0 +1,1 @@
+"""`optimize` and the `torch.compile` backend."""

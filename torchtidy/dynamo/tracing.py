@@ -1,0 +1,174 @@
+"""How Dynamo is set up while it traces one frame for `optimize`. All of it is undone afterwards."""
+
+import logging
+import operator
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FunctionType
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import fx
+
+from torchtidy import compat
+from torchtidy.dynamo.handlers import has_handler
+from torchtidy.fx.metadata import leaves
+from torchtidy.fx.nodes import example_of, frames_of
+from torchtidy.source.places import is_framework
+
+# Dynamo unrolls every loop, at about a millisecond a node.
+MAX_NODES = 50_000
+
+_INDEXING = (operator.getitem, operator.setitem)
+_UPDATERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+_LEFT_ALONE = (
+    *_UPDATERS,
+    torch.utils.data.DataLoader,
+    torch.utils.data.Dataset,
+    compat.loader_iterator_base(),
+)
+_OPTIM_FOLDER = os.path.dirname(torch.optim.__file__) + os.sep
+_BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+# An encoder has a frame of its own only after a graph break.
+_WHOLE_FUNCTIONS = {each.__code__ for each in (*_BACKWARD, torch.nn.TransformerEncoder.forward)}
+
+
+class Retrace(Exception):
+    """The graph indexes with a tensor, which the next compiler cannot follow."""
+
+
+class TooLarge(BaseException):
+    """Not an `Exception`, or Dynamo would take it for the user's and trace the same code again."""
+
+
+@contextmanager
+def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool = False) -> Iterator[None]:
+    lock, logger_name, (owner, runner), disabled = compat.dynamo_internals()
+    settings: dict[str, Any] = {
+        "trace_numpy": False,  # it would draw NumPy's random numbers from torch
+        # By default Dynamo misses a hook that is added later, and retraces as a module counts its calls.
+        "skip_nnmodule_hook_guards": False,
+        "allow_unspec_int_on_nn_module": True,
+        "rewrite_assert_with_torch_assert": False,  # it would raise another kind of error
+        # These count everyone's entries for a piece of code. The gate keeps a count of our own.
+        "recompile_limit": 1 << 16,
+        "accumulated_recompile_limit": 1 << 16,
+    }
+    if is_static:  # whatever sizes other users of this code have had
+        settings["automatic_dynamic_shapes"] = False
+    if not for_compiler:
+        settings["enable_dynamo_decompositions"] = False
+        settings["optimize_ddp"] = False  # without a compiler, gradients are ready one by one in any case
+    with ExitStack() as stack:
+        stack.enter_context(lock)
+        stack.enter_context(compat.dynamo_settings(**settings))
+        watched = _watching(getattr(owner, runner), through_tensor_indices)
+        stack.enter_context(mock.patch.object(owner, runner, watched))
+        stack.enter_context(mock.patch.object(*compat.numpy_tracer(_numpy_number)))
+        stack.enter_context(mock.patch.object(*compat.index_tracer(_is_only_an_index)))
+        if not for_compiler:
+            stack.enter_context(mock.patch.object(*compat.custom_function_tracer(), _leave_custom_function))
+        for method in _optimizer_methods():
+            stack.enter_context(mock.patch.object(method, disabled, True, create=True))
+        # What Dynamo would warn of is kept in `rewrites.graph_breaks`. Asking for its logs still works.
+        logger = logging.getLogger(logger_name)
+        if logger.getEffectiveLevel() == logging.WARNING:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        yield
+
+
+def is_always_left_alone(code: CodeType) -> bool:
+    return code in _WHOLE_FUNCTIONS or code.co_filename.startswith(_OPTIM_FOLDER)
+
+
+def is_left_alone(frame: Any) -> bool:
+    """Whether a frame is backward, part of an optimizer or a loader, or a wrapper around one."""
+    code = frame.f_code
+    if is_always_left_alone(code):
+        return True
+    names = code.co_varnames
+    first = frame.f_locals.get(names[0]) if names else None
+    if names[:1] == ("args",) and isinstance(first, tuple) and first:
+        return is_framework(code.co_filename) and isinstance(first[0], _LEFT_ALONE)
+    return names[:1] == ("self",) and isinstance(first, _LEFT_ALONE)
+
+
+def indexes_with_tensor(gm: fx.GraphModule) -> bool:
+    return any(
+        isinstance(index, fx.Node) and _is_scalar_index(example_of(index))
+        for target in _INDEXING
+        for node in gm.graph.find_nodes(op="call_function", target=target)
+        for index in leaves(node.args[1])
+    )
+
+
+def _watching(run_node: Callable[..., Any], through_tensor_indices: bool) -> Callable[..., Any]:
+    count = 0
+
+    def watched(tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+        nonlocal count
+        count += 1
+        if count > MAX_NODES:
+            raise TooLarge
+        if any(map(has_handler, frames_of(node))):
+            raise compat.graph_break("an op in a try block, whose handler would miss a graph's errors")
+        if compat.is_tracing_padded_inference(tracer):
+            raise compat.graph_break("a TransformerEncoder with padding, which tracing would not zero")
+        if through_tensor_indices and node.target in _INDEXING and isinstance(args[0], torch.Tensor):
+            # `x[t]` has the same sizes whatever `t` holds. The node itself still indexes with the tensor.
+            args = (args[0], _with_scalars_as_zero(args[1]), *args[2:])
+        return run_node(tracer, node, args, *rest)
+
+    return watched
+
+
+def _numpy_number(function: Any, *constants: Any) -> int | float | None:
+    """What a call such as `np.sqrt(width)` gives, so that it need not break the graph."""
+    if not (isinstance(function, np.ufunc) or function in (np.prod, np.int64, np.float64)):
+        return None
+    try:
+        with np.errstate(all="raise"):
+            result = function(*constants)
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    return result.item() if isinstance(result, (np.int64, np.float64)) else None
+
+
+def _is_only_an_index(kind: type) -> bool:
+    """Whether a tensor op can do nothing with such an object but read it as an int."""
+    others = (
+        "__torch_function__",
+        "__len__",
+        "__float__",
+        "__radd__",
+        "__rsub__",
+        "__rmul__",
+        "__rtruediv__",
+    )
+    return hasattr(kind, "__index__") and not any(hasattr(kind, name) for name in others)
+
+
+def _leave_custom_function(*_: Any, **__: Any) -> None:
+    raise compat.graph_break("a custom autograd function, whose second derivative tracing would lose")
+
+
+def _with_scalars_as_zero(index: Any) -> Any:
+    if isinstance(index, tuple):
+        return tuple(map(_with_scalars_as_zero, index))
+    return 0 if _is_scalar_index(index) else index
+
+
+def _is_scalar_index(index: Any) -> bool:
+    return isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype in (torch.int64, torch.int32)
+
+
+def _optimizer_methods() -> set[FunctionType]:
+    kinds: list[type] = [*_UPDATERS]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    methods = (vars(kind).get(name) for kind in kinds for name in ("step", "zero_grad", "update", "unscale_"))
+    return {method for method in methods if isinstance(method, FunctionType)}

@@ -1,0 +1,109 @@
+"""From estimated causes to findings."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+
+from torchtidy.model.finding import Finding, SourceLine
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.model.summary import StepView
+from torchtidy.rules.causes import Cause, Estimate
+from torchtidy.source.places import Frame, Site, source_lines
+
+# Whatever is fixed, something of the step remains.
+LARGEST_SHARE = 0.98
+_CONTEXT_LINES = 3
+_VIEW_RESOLUTION = 400
+
+
+def finding_of(cause: Cause, estimate: Estimate, view: StepView | None) -> Finding:
+    run, pattern, lead = cause.run, cause.pattern, cause.lead
+    site = lead.site or Site()
+    statement, user = site.statement, site.user
+    finding = Finding(
+        pattern=pattern.slug,
+        title=getattr(pattern, "title", pattern.slug),
+        message=str(lead.message),
+        fix=str(lead.fix),
+        safety=lead.safety or pattern.safety,
+        evidence=lead.evidence or ("proven" if lead.ops else "likely"),
+        line_is_exact=site.exact,
+        module=_module_of(cause.matches),
+        count=_whole_if_it_is(sum(_count(match, run) for match in cause.matches)),
+        cost_s=cause.work.cost_s,
+        fix_pass=pattern.fix_pass,
+        spans=_spans(cause, view) if view else [],
+        **vars(estimate),
+    )
+    if statement is not None:
+        finding.file, finding.line, finding.function = (
+            statement.file,
+            statement.line,
+            statement.function or None,
+        )
+        finding.source = _source_around(statement)
+    if user is not None and user != statement:
+        finding.user_file, finding.user_line = user.file, user.line
+    keep_within_step(finding, run.step_time_s)
+    if 0 < finding.cost_s < finding.saving_s:
+        # Taking the profiler's share off is rough, and work costs at least what removing it saves.
+        replayed_s = finding.benchmark.before_s if finding.benchmark else 0.0
+        finding.cost_s = max(finding.saving_s, min(replayed_s, run.step_time_s))
+    return finding
+
+
+def keep_within_step(finding: Finding, step_s: float) -> None:
+    def limited(seconds: float) -> float:
+        return float(min(max(seconds, 0.0), LARGEST_SHARE * step_s))
+
+    finding.saving_s = limited(finding.saving_s)
+    finding.speedup = step_s / (step_s - finding.saving_s) if step_s > 0 else 1.0
+    if finding.pass_saving_s is not None:
+        finding.pass_saving_s = limited(finding.pass_saving_s)
+    if finding.saving_range_s is not None:
+        finding.saving_range_s = (limited(finding.saving_range_s[0]), limited(finding.saving_range_s[1]))
+
+
+def _count(match: Match, run: Run) -> float:
+    if match.count is not None:
+        return float(match.count)
+    return len(match.events) / run.step_count if match.events and not match.ops else 1
+
+
+def _whole_if_it_is(count: float) -> float:
+    count = round(count, 2)
+    return int(count) if count == int(count) else count
+
+
+def _module_of(matches: Iterable[Match]) -> str | None:
+    """One path for the same place in many layers: `blocks.*.mlp`."""
+    paths = list(dict.fromkeys(match.site.module for match in matches if match.site and match.site.module))
+    if len(paths) < 2:
+        return paths[0] if paths else None
+    shapes = list(dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", path) for path in paths))
+    return ", ".join(shapes[:2]) + (", ..." if len(shapes) > 2 else "")
+
+
+def _source_around(frame: Frame) -> list[SourceLine]:
+    lines = source_lines(frame.file)
+    if not 0 < frame.line <= len(lines):
+        return []
+    numbers = range(max(1, frame.line - _CONTEXT_LINES), min(len(lines), frame.line + _CONTEXT_LINES) + 1)
+    return [SourceLine(number, lines[number - 1].rstrip()) for number in numbers]
+
+
+def _spans(cause: Cause, view: StepView) -> list[tuple[float, float]]:
+    """Where the work lies in the step that is drawn, with gaps too small to see closed."""
+    host, rows = cause.run.trace.host, cause.work.rows
+    starts, ends = (host.start[rows] - view.start_ns) / 1e9, (host.end[rows] - view.start_ns) / 1e9
+    inside = np.flatnonzero((ends > 0) & (starts < view.length_s))
+    if not len(inside):
+        return []
+    inside = inside[np.argsort(starts[inside])]
+    starts = np.maximum(starts[inside], 0)
+    ends = np.minimum(np.maximum.accumulate(ends[inside]), view.length_s)
+    gaps = np.flatnonzero(starts[1:] - ends[:-1] > view.length_s / _VIEW_RESOLUTION)
+    firsts, lasts = starts[np.r_[0, gaps + 1]], ends[np.r_[gaps, -1]]
+    return list(zip(firsts.round(9).tolist(), (lasts - firsts).round(9).tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""What a run showed and what was concluded from it, as plain data."""

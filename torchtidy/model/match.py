@@ -1,0 +1,45 @@
+"""What a pattern hands back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from torchtidy.safety import Safety
+
+if TYPE_CHECKING:
+    from torchtidy.graph.ops import Op, UnknownNumber
+    from torchtidy.source.places import Site
+    from torchtidy.trace.trace import Event
+
+Evidence = Literal["proven", "likely"]
+
+
+class Skip(Exception):
+    """Raised by a pattern that cannot check this run. Say why, and how to record so that it can."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Match:
+    """One occurrence. Matches of one pattern at one line become one finding."""
+
+    message: str  # one sentence on what this run does
+    fix: str  # the edit or setting, as code
+    ops: Sequence[Op] = ()  # the matched work in the recorded step, without its backward
+    events: Sequence[Event] = ()  # or in the trace, over all its steps
+    site: Site | None = None  # default: that of the first op or event
+    count: float | None = None  # per step; default: 1 with ops, else the events per step
+    evidence: Evidence | None = None  # default: proven with ops, else likely
+    safety: Safety | None = None  # default: the pattern's
+
+    # The saving is the first of these that can be had: the trial, a replay of the pattern's pass over `ops`,
+    # `modelled_s`, `bound_s`, and what the matched work costs.
+    trial: str | None = None  # a module with `build(run, match) -> Trial`
+    details: Any = None  # for that trial
+    modelled_s: float | None = None  # per step
+    bound_s: float | None = None  # per step
+    basis: str = ""  # how the modelled saving or the bound was reached
+    net: bool = False  # the saving is what this fix adds once the other findings are fixed
+    assumed: Mapping[UnknownNumber, float] = field(default_factory=dict)  # values for replay
+    unreachable: str | None = None  # why `optimize` cannot apply the pattern's pass here

@@ -1,1 +1,0 @@
-"""Emits the batched form of repeated work, for `vectorize-loop`, `batch-chunk-ops` and `batch-linears`."""

@@ -1,0 +1,1 @@
+"""From a trace, a live loop or the ranks of a job to a report."""

@@ -1,0 +1,122 @@
+"""One run to its summary: patterns, causes, estimates, findings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torchtidy.costs import timeline
+from torchtidy.errors import one_line
+from torchtidy.estimate.ranking import finding_of
+from torchtidy.estimate.total import total_saving_s
+from torchtidy.estimate.unreplayed import unreplayed
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.model.summary import Summary
+from torchtidy.rules.causes import Cause, Checked, Estimate, check_patterns
+from torchtidy.rules.settings import Settings
+from torchtidy.trace.vocabulary import LAUNCH_CALL
+
+T = TypeVar("T")
+# An estimate for each cause, or None where its fix measured no faster.
+Estimator = Callable[[Sequence[Cause]], Sequence[Estimate | None]]
+
+_DISTORTED = 1.5
+
+
+@dataclass
+class Outcome:
+    summary: Summary
+    rows: list[list[int]]  # the trace's rows for each finding, and then for each minor one
+
+
+def summarize(run: Run, settings: Settings) -> Summary:
+    return conclude(run, settings).summary
+
+
+def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -> Outcome:
+    checked = check_patterns(run, settings)
+    estimates = _estimate(checked, estimator or (lambda causes: [unreplayed(cause) for cause in causes]))
+    view = _or_warning("timeline", timeline.step_view, checked)
+    ranked = [(cause, finding_of(cause, estimate, view)) for cause, estimate in estimates.items()]
+    ranked.sort(key=lambda pair: (-pair[1].saving_s, pair[1].pattern, pair[1].file or "", pair[1].line or 0))
+    major = [pair for pair in ranked if pair[1].saving_s >= settings.threshold * run.step_time_s]
+    summary = Summary(
+        step_time_s=run.step_time_s,
+        steps=len(run.trace.steps),
+        kernels=run.trace.kernel_count,
+        findings=[finding for _, finding in major],
+        minor=[finding for _, finding in ranked[len(major) :]],
+        skipped=checked.skipped,
+        total_saving_s=total_saving_s(major, run),
+        source=run.trace.source,
+        device=_device_name(run),
+        breakdown=_or_warning("breakdown of the step", timeline.breakdown, checked),
+        step_view=view,
+        manuals={cause.pattern.slug: cause.pattern.manual() for cause in estimates},
+    )
+    warnings = (
+        *run.trace.warnings,
+        *run.warnings,
+        *_distortion(run),
+        *_missing_lines(run, summary),
+        *_missing_kernels(run),
+        *checked.warnings,
+    )
+    summary.warnings = list(dict.fromkeys(warnings))
+    return Outcome(summary, [cause.work.rows.tolist() for cause, _ in ranked])
+
+
+def _estimate(checked: Checked, estimator: Estimator) -> dict[Cause, Estimate]:
+    """Estimate until nothing more is refuted, since a refuted cause gives its symptoms back."""
+    known: dict[tuple[Match, ...], Estimate] = {}
+    refuted: set[Match] = set()
+    while True:
+        causes = checked.causes(refuted)
+        new = [cause for cause in causes if cause.matches not in known]
+        for cause, estimate in zip(new, estimator(new), strict=True):
+            if estimate is None:
+                refuted.update(cause.matches)
+            else:
+                known[cause.matches] = estimate
+        if all(cause.matches in known for cause in causes):
+            return {cause: known[cause.matches] for cause in causes}
+
+
+def _or_warning(what: str, analysis: Callable[[Run], T], checked: Checked) -> T | None:
+    try:
+        return analysis(checked.run)
+    except Exception as error:
+        checked.warnings.append(f"The {what} could not be worked out: {one_line(error)}")
+        return None
+
+
+def _distortion(run: Run) -> list[str]:
+    slowdown = run.profiled_step_s / run.step_time_s if run.step_time_s else 1.0
+    if slowdown <= _DISTORTED:
+        return []
+    return [
+        f"The profile is distorted: profiling made a step {slowdown:.1f}x as long. "
+        "The step time and measured savings do not depend on it, and the rest is corrected for it."
+    ]
+
+
+def _missing_lines(run: Run, summary: Summary) -> list[str]:
+    if run.graph is not None or run.trace.has_stacks or not summary.findings:
+        return []
+    return ["The trace has no Python stacks, so findings have no line. Record with with_stack=True."]
+
+
+def _missing_kernels(run: Run) -> list[str]:
+    if len(run.trace.device) or not run.trace.host.matching(LAUNCH_CALL).any():
+        return []
+    return [
+        "The trace has launches but no kernels, so the device was not analysed. "
+        "Record with ProfilerActivity.CUDA."
+    ]
+
+
+def _device_name(run: Run) -> str:
+    used = run.trace.device.device
+    if not len(used):
+        return "CPU" if run.graph is not None else ""
+    return next((device.name for device in run.trace.header.devices if device.id == used[0]), "") or "GPU"

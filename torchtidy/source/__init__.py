@@ -1,0 +1,1 @@
+"""Places in the user's code, and what that code says."""

@@ -1,0 +1,49 @@
+"""Finding a line that runs no op in the step, such as a setting made at the top of a script."""
+
+import ast
+from collections.abc import Callable, Iterator
+
+from torchtidy.source.places import Frame, Site, is_library, source_lines
+
+
+def calls_in_user_files(
+    site: Site, wanted: Callable[[str, ast.Call], bool], *, nearby: bool = False
+) -> list[Frame]:
+    """The calls that `wanted(name, call)` accepts, in the user's files that the stack passes through.
+
+    With `nearby`, top-level functions and classes are left out unless the stack is in them.
+    """
+    found = []
+    for file in dict.fromkeys(frame.file for frame in site.frames if not is_library(frame.file)):
+        lines = [frame.line for frame in site.frames if frame.file == file]
+        for statement in _statements(file):
+            is_around = any(statement.lineno <= line <= (statement.end_lineno or 0) for line in lines)
+            if is_around or not (nearby and isinstance(statement, (ast.FunctionDef, ast.ClassDef))):
+                found += sorted(Frame(file, call.lineno) for call in _calls_in(statement, wanted))
+    return found
+
+
+def _statements(file: str) -> list[ast.stmt]:
+    try:
+        return ast.parse("".join(source_lines(file))).body
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+
+
+def _calls_in(statement: ast.stmt, wanted: Callable[[str, ast.Call], bool]) -> Iterator[ast.Call]:
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Call) and wanted(
+            getattr(node.func, "attr", getattr(node.func, "id", "")), node
+        ):
+            yield node
+
+
+def nearest_before(candidates: list[Frame], site: Site) -> Frame | None:
+    """The candidate that stands closest above a line of this stack, or else the first."""
+    distances = [
+        (frame.line - candidate.line, candidate)
+        for candidate in candidates
+        for frame in site.frames
+        if frame.file == candidate.file and frame.line >= candidate.line
+    ]
+    return min(distances)[1] if distances else next(iter(candidates), None)

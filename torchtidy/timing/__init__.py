@@ -1,1 +1,0 @@
-"""Timers and memory meters for each kind of device."""
