@@ -3,14 +3,17 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint test-cuda test-versions docs suite
+.PHONY: demo test test-slow lint test-cuda test-versions docs suite
 
 demo: $(VENV)/.installed
 	$(BIN)/torchtidy run -o demo-report.html -o demo-report.json examples/train_demo.py
 	$(BIN)/python examples/optimize_demo.py
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
