@@ -1,4 +1,4 @@
-"""Learns which ATen ops a Python call makes, by running it on hollow tensors.
+"""Learns which ATen ops a Python call makes, by running it on dataless tensors.
 
 With autograd out of the way, ops such as `linear` and `chunk` arrive whole, and torch's own argument parser
 has already reduced every spelling to one.
@@ -40,12 +40,12 @@ class _Recorder(compat.dispatch_mode_base()):  # type: ignore[misc]
         if not isinstance(leaf, Value):
             return self._metadata.torch_size(leaf)
         shape, stride = mapped((leaf.shape, leaf.stride), self._metadata.torch_size)
-        hollow: Any = compat.Hollow(shape, stride, getattr(torch, leaf.dtype), leaf.device)
-        hollow.stands_for = leaf
-        return hollow
+        dataless: Any = compat.DatalessTensor(shape, stride, getattr(torch, leaf.dtype), leaf.device)
+        dataless.stands_for = leaf
+        return dataless
 
     def unwrap(self, leaf: Any) -> Any:
-        if isinstance(leaf, compat.Hollow) and not leaf.requires_grad:
+        if isinstance(leaf, compat.DatalessTensor) and not leaf.requires_grad:
             return leaf.stands_for  # type: ignore[attr-defined]
         if isinstance(leaf, (torch.Tensor, torch.SymFloat, torch.SymBool)):
             raise NotUnderstood
@@ -66,7 +66,7 @@ class _Recorder(compat.dispatch_mode_base()):  # type: ignore[misc]
         if "::" in op.name or op.name in _WRAPPED_OPS or "out" in bound or changes_metadata(op):
             raise NotUnderstood
         self.ops.append(self._metadata.complete(op, self._mode))
-        if op.writes and op.name.endswith("_") and isinstance(args[0], compat.Hollow):
+        if op.writes and op.name.endswith("_") and isinstance(args[0], compat.DatalessTensor):
             args[0].stands_for = op.output  # type: ignore[attr-defined]
             return args[0]
         results = [self.stand_in(value) for value in op.outputs]
@@ -75,7 +75,7 @@ class _Recorder(compat.dispatch_mode_base()):  # type: ignore[misc]
         return results[0] if len(results) == 1 else tuple(results) or None
 
     def _literal(self, tensor: torch.Tensor) -> Any:
-        if isinstance(tensor, compat.Hollow):
+        if isinstance(tensor, compat.DatalessTensor):
             return tensor
         if not self._allow_literals or self.number is not None or not 0 < tensor.numel() <= _LARGEST_LITERAL:
             raise NotUnderstood
