@@ -2,8 +2,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from math import prod
 
+from torchtidy.graph.families import MATMULS
 from torchtidy.graph.ops import Op
-from torchtidy.graph.regions import MATMULS, describe, is_view
+from torchtidy.graph.regions import describe, is_view
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern

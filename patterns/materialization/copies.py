@@ -6,16 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchtidy.graph.components import components
+from torchtidy.graph.families import MATMULS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Graph, Op, Size, Value
-from torchtidy.graph.regions import (
-    MATMULS,
-    RESHAPES,
-    TRANSPOSES,
-    in_order,
-    kind,
-    operand,
-    sole_reader,
-)
+from torchtidy.graph.regions import in_order, kind, operand, sole_reader
 
 PRODUCTS = MATMULS | {"einsum", "baddbmm"}
 # Ops that read a stride of 0 as it is, where others would first make the copy themselves.

@@ -5,17 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchtidy.graph.families import TRANSPOSES
 from torchtidy.graph.ops import Graph, Op, Size, Value
 from torchtidy.graph.products import read_product
-from torchtidy.graph.regions import (
-    TRANSPOSES,
-    in_order,
-    is_plain_cast,
-    operand,
-    permutation,
-    readers,
-    sole_reader,
-)
+from torchtidy.graph.regions import in_order, is_plain_cast, operand, permutation, readers, sole_reader
 
 _BATCHING = ("unsqueeze", "expand", "repeat", "tile")
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from torchtidy.fx.base import Case, Declined, Pass
 from torchtidy.fx.emitting import cast, expand, private, require_close_sums, reshape
+from torchtidy.graph.families import MATMULS
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.regions import MATMULS, operand
+from torchtidy.graph.regions import operand
 
 from .copies import PRODUCTS, Copies, Copy, find_copies
 from .diagonals import Diagonal, find_diagonals

@@ -6,19 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from torchtidy.graph.families import MATMULS, TRANSPOSES
 from torchtidy.graph.literals import literal
 from torchtidy.graph.ops import Graph, Op, Size, UnknownNumber, Value
 from torchtidy.graph.products import read_product
-from torchtidy.graph.regions import (
-    MATMULS,
-    TRANSPOSES,
-    in_order,
-    kind,
-    operand,
-    permutation,
-    readers,
-    sole_reader,
-)
+from torchtidy.graph.regions import in_order, kind, operand, permutation, readers, sole_reader
 
 from .diagonals import is_identity, is_seen, with_casts
 

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from math import prod, sqrt
 from typing import Any
 
+from torchtidy.graph.families import CASTS
 from torchtidy.graph.literals import POWERS, literal
 from torchtidy.graph.ops import Op, UnknownNumber, Value
-from torchtidy.graph.regions import CASTS, data_inputs, in_order, is_number, is_plain_cast, kind, operand
+from torchtidy.graph.regions import data_inputs, in_order, is_number, is_plain_cast, kind, operand
 
 from .polynomial import Assumed, Polynomial, monomial
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import Any
 
+from torchtidy.graph.families import RESHAPES
 from torchtidy.graph.ops import Graph, Size
 from torchtidy.graph.products import Product
-from torchtidy.graph.regions import RESHAPES, in_order, is_sealed
+from torchtidy.graph.regions import in_order, is_sealed
 
 from .attention_walk import Arranged, Step, Walk, down, peel, up
 from .formulas import Kernel

@@ -6,20 +6,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal
 
+from torchtidy.graph.families import RESHAPES, TRANSPOSES
 from torchtidy.graph.literals import literal
 from torchtidy.graph.ops import Graph, Op, Size, UnknownNumber, Value
 from torchtidy.graph.products import Product, read_product
-from torchtidy.graph.regions import (
-    RESHAPES,
-    TRANSPOSES,
-    is_number,
-    is_plain_cast,
-    kind,
-    operand,
-    permutation,
-    readers,
-    sole_reader,
-)
+from torchtidy.graph.regions import is_number, is_plain_cast, kind, operand, permutation, readers, sole_reader
 
 _MAX_STEPS = 12
 

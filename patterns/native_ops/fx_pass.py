@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torchtidy.fx.base import Case, Declined, NotFaster, Pass
 from torchtidy.fx.emitting import cast, expand, private, reshape
+from torchtidy.graph.families import TEMPLATES
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.regions import TEMPLATES, kind
+from torchtidy.graph.regions import kind
 
 from .attention import Attention
 from .emit_attention import emit_attention

@@ -5,17 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchtidy.graph.families import RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
-from torchtidy.graph.regions import (
-    RESHAPES,
-    TRANSPOSES,
-    in_order,
-    is_number,
-    is_sealed,
-    kind,
-    operand,
-    sole_reader,
-)
+from torchtidy.graph.regions import in_order, is_number, is_sealed, kind, operand, sole_reader
 
 from .formulas import Kernel
 

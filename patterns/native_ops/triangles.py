@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 from typing import NamedTuple
 
+from torchtidy.graph.families import RESHAPES
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.regions import RESHAPES, is_plain_cast, kind, operand
+from torchtidy.graph.regions import is_plain_cast, kind, operand
 
 _FILLS = {"ones": 1, "ones_like": 1, "new_ones": 1, "zeros": 0, "zeros_like": 0, "new_zeros": 0}
 _COMPARISONS = {"eq": operator.eq, "ne": operator.ne, "gt": operator.gt, "lt": operator.lt}

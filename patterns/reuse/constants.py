@@ -9,9 +9,10 @@ from functools import cache
 from typing import Any
 
 from torchtidy.graph.components import components
+from torchtidy.graph.families import TEMPLATES
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.purity import is_deterministic, is_handed_to_numpy
-from torchtidy.graph.regions import TEMPLATES, data_inputs, in_order, is_number, is_view, kind, readers
+from torchtidy.graph.regions import data_inputs, in_order, is_number, is_view, kind, readers
 from torchtidy.source.places import source_lines
 
 from .changing_numbers import (

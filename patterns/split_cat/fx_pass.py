@@ -8,9 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.fx.base import Case, Declined, Pass
+from torchtidy.graph.families import TRANSPOSES
 from torchtidy.graph.layout import is_contiguous, same_strides
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.regions import TRANSPOSES, sole_reader
+from torchtidy.graph.regions import sole_reader
 from torchtidy.graph.views import View
 
 from .cost import is_slow_to_read, may_lose

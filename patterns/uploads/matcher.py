@@ -6,18 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchtidy.graph.components import components
+from torchtidy.graph.families import CASTS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.regions import (
-    CASTS,
-    HALF_PRECISION,
-    RESHAPES,
-    TRANSPOSES,
-    data_inputs,
-    in_order,
-    is_view,
-    kind,
-    operand,
-)
+from torchtidy.graph.regions import HALF_PRECISION, data_inputs, in_order, is_view, kind, operand
 
 
 def _names(text: str) -> frozenset[str]:

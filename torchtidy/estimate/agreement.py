@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import map_aggregate
 
 from torchtidy.estimate.subgraph import Exercise
-from torchtidy.fx.metadata import mapped
 from torchtidy.measure.equivalence import Observation, difference, observe, tensor_difference
 
 
@@ -37,7 +37,9 @@ def _observed(module: fx.GraphModule, exercise: Exercise) -> Observation:
         with torch.set_grad_enabled(exercise.grad_enabled), exercise.modes():
             outputs = module(*inputs)
         # What `item` read is as close as the tensor that it came from, and no closer.
-        return mapped(outputs, lambda output: torch.tensor(output) if isinstance(output, float) else output)
+        return map_aggregate(
+            outputs, lambda output: torch.tensor(output) if isinstance(output, float) else output
+        )
 
     return observe(call, exercise.inputs)
 

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from torchtidy.fx.calls import FUNCTION
+from torchtidy.graph.families import JOINS, MULTI_VIEWS
 from torchtidy.graph.ops import Op, Value
 
 
@@ -11,11 +12,9 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Autograd refuses an in-place change to what these return.
-_MULTI_VIEWS = _names("chunk split split_with_sizes unbind")
-_SAVE_NO_INPUT = _names(
-    "add add_ cat clone concat concatenate contiguous copy_ exp flatten flip hstack index_select log_softmax "
-    "mean neg relu repeat reshape roll rsub sigmoid softmax stack sub sub_ sum tanh to vstack"
+_SAVE_NO_INPUT = JOINS | _names(
+    "add add_ clone contiguous copy_ exp flatten flip index_select log_softmax mean neg relu repeat reshape "
+    "roll rsub sigmoid softmax sub sub_ sum tanh to"
 )
 _SAVE_RESULT = {FUNCTION} | _names(
     "amax amin cumprod exp exp2 expm1 log_softmax logsumexp linalg_vector_norm norm pow prod reciprocal relu "
@@ -29,7 +28,7 @@ def is_view_of(value: Value, op: Op) -> bool:
 
 def is_multi_view(value: Value) -> bool:
     while value.producer is not None and is_view_of(value, value.producer):
-        if value.producer.name in _MULTI_VIEWS:
+        if value.producer.name in MULTI_VIEWS:
             return True
         value = value.producer.inputs[0]
     return False
@@ -57,7 +56,7 @@ def saves_inputs(op: Op) -> bool:
 
 def may_overlap(first: Value, second: Value) -> bool:
     """Whether two values on one storage can have an element in common."""
-    if first.producer is second.producer and first.producer and first.producer.name in _MULTI_VIEWS:
+    if first.producer is second.producer and first.producer and first.producer.name in MULTI_VIEWS:
         return False
     numbers = [size for value in (first, second) for size in (*value.shape, *value.stride, value.offset)]
     if first.dtype != second.dtype or not all(isinstance(number, int) for number in numbers):

@@ -11,10 +11,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torchtidy import compat
+from torchtidy.graph.families import READS
 from torchtidy.graph.ops import Value
 from torchtidy.graph.schema import Argument, Schema, parse_schema
 
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+PythonCall = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 # Two ops that ATen lacks: `torch.tensor` over Python numbers, and a pure Python function that a pass emitted.
 LITERAL = "tensor"
@@ -45,7 +46,7 @@ def resolve(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[
     raise TypeError(f"no overload of {name} takes these arguments")
 
 
-def call_for(name: str, overload: str, args: Mapping[str, Any]) -> Call:
+def call_for(name: str, overload: str, args: Mapping[str, Any]) -> PythonCall:
     """How to run an op, through torch's Python bindings where they serve: they are quicker than `torch.ops`.
 
     `args` is as in `Op.args`, with anything in the place of its tensors.
@@ -58,7 +59,7 @@ def call_for(name: str, overload: str, args: Mapping[str, Any]) -> Call:
             (args["data"],),
             {"dtype": getattr(torch, args["dtype"]), "device": args["device"]},
         )
-    if name in ("item", "_local_scalar_dense"):
+    if name in READS:
         return torch.Tensor.item, (args["self"],), {}
     if name == "slice" and args["dim"] >= 0:
         step = None if args["step"] == 1 else args["step"]
@@ -72,7 +73,7 @@ def call_for(name: str, overload: str, args: Mapping[str, Any]) -> Call:
     return _bindings[key] or function, positional, keywords
 
 
-def operator_call(name: str, overload: str, args: Mapping[str, Any]) -> Call:
+def operator_call(name: str, overload: str, args: Mapping[str, Any]) -> PythonCall:
     """The call to `torch.ops`. Optional arguments go by keyword, as the bindings may order them otherwise."""
     function = operator_for(name, overload)
     positional, keywords = [], {}
@@ -96,11 +97,11 @@ def _is_default(argument: Argument, given: Any) -> bool:
     default = argument.normalize(argument.default)
     if isinstance(given, list) and not all(type(item) is int for item in given):
         return False  # comparing a symbolic size would add a guard
-    return type(given) is type(default) and bool(given == default)
+    return type(argument.normalize(given)) is type(default) and bool(given == default)
 
 
 def _to_torch(argument: Argument, given: Any) -> Any:
-    kind = argument.type.rstrip("?")
+    kind = argument.type
     if isinstance(given, str) and kind in _ENUMS:
         return getattr(torch, given)
     return torch.device(given) if isinstance(given, str) and kind == "Device" else given
@@ -128,11 +129,11 @@ def _takes(schema: Schema, count: int, kwargs: Mapping[str, Any]) -> bool:
 
 def _fits(argument: Argument, given: Any) -> bool:
     if given is None:
-        return argument.type.endswith("?")
-    kind, bracket, _ = argument.type.rstrip("?").partition("[")
-    if bool(bracket) != isinstance(given, list):
+        return argument.is_optional
+    if argument.is_list != isinstance(given, list):
         return False
-    return all(item is None or _is_kind(kind.rstrip("?"), item) for item in (given if bracket else [given]))
+    items = given if argument.is_list else [given]
+    return all(item is None or _is_kind(argument.type, item) for item in items)
 
 
 def _is_kind(kind: str, given: Any) -> bool:
@@ -142,8 +143,8 @@ def _is_kind(kind: str, given: Any) -> bool:
         names_dtype = isinstance(getattr(torch, given, None), torch.dtype)
         return kind == "ScalarType" if names_dtype else kind in ("str", "Device", "Layout", "MemoryFormat")
     if isinstance(given, float):
-        return kind in ("float", "Scalar")
-    return kind in ("int", "SymInt", "bool", "float", "Scalar")
+        return kind in ("float", "number")
+    return kind in ("int", "SymInt", "bool", "float", "number")
 
 
 _bindings: dict[Any, Callable[..., Any] | None] = {}
@@ -179,4 +180,4 @@ def _sample(argument: Argument, given: Any) -> Any:
         return [_sample(argument, item) for item in given]
     if given is None or isinstance(given, (int, float, complex, str)):
         return given
-    return torch.empty(2, device="meta") if argument.type.startswith("Tensor") else 2
+    return torch.empty(2, device="meta") if argument.type == "Tensor" else 2

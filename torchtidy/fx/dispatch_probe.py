@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from torchtidy import compat
 from torchtidy.fx.calls import LITERAL, schema_of
-from torchtidy.fx.metadata import Metadata, changes_metadata, is_symbolic, leaves, mapped, size_of
+from torchtidy.fx.metadata import Metadata, changes_metadata, is_symbolic, leaves, size_of
 from torchtidy.fx.modes import Mode
+from torchtidy.graph.families import READS
 from torchtidy.graph.ops import Op, Value
 
 _LARGEST_LITERAL = 4096
@@ -39,7 +41,7 @@ class _Recorder(compat.dispatch_mode_base()):  # type: ignore[misc]
     def stand_in(self, leaf: Any) -> Any:
         if not isinstance(leaf, Value):
             return self._metadata.torch_size(leaf)
-        shape, stride = mapped((leaf.shape, leaf.stride), self._metadata.torch_size)
+        shape, stride = map_aggregate((leaf.shape, leaf.stride), self._metadata.torch_size)
         dataless: Any = compat.DatalessTensor(shape, stride, getattr(torch, leaf.dtype), leaf.device)
         dataless.stands_for = leaf
         return dataless
@@ -57,8 +59,8 @@ class _Recorder(compat.dispatch_mode_base()):  # type: ignore[misc]
             return self._literal(args[0])
         if schema.name == "detach_" and self.ops and self.ops[-1].name == LITERAL:
             return args[0]
-        bound = schema.bind(*mapped((args, kwargs), self.unwrap))
-        if schema.name in ("item", "_local_scalar_dense"):
+        bound = schema.bind(*map_aggregate((args, kwargs), self.unwrap))
+        if schema.name in READS:
             return self._read(bound["self"])
         if self.number is not None:
             self._restore_number(schema.name, bound)
@@ -70,7 +72,7 @@ class _Recorder(compat.dispatch_mode_base()):  # type: ignore[misc]
             args[0].stands_for = op.output  # type: ignore[attr-defined]
             return args[0]
         results = [self.stand_in(value) for value in op.outputs]
-        if compat.schema_text(function).endswith("[]"):
+        if schema.returns_list:
             return results
         return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -109,25 +111,27 @@ class _Recorder(compat.dispatch_mode_base()):  # type: ignore[misc]
 _MARKER = 0.4382716049382716
 
 
-class Spy:
+class DispatchProbe:
     def __init__(self, metadata: Metadata) -> None:
         self._metadata = metadata
         self._recorder = _Recorder(metadata)
 
-    def watch(self, function: Callable[..., Any], args: Any, kwargs: Any, mode: Mode) -> tuple[list[Op], Any]:
+    def ops_of(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, mode: Mode
+    ) -> tuple[list[Op], Any]:
         """The ops that a call makes, and its result with values in the place of tensors."""
         recorder = self._recorder
         # A size inside a literal would be frozen at the example's value.
         recorder.start(mode, allow_literals=not any(map(is_symbolic, leaves((args, kwargs)))))
         try:
             with self._metadata.unguarded(), torch.inference_mode():
-                args, kwargs = mapped((args, kwargs), recorder.stand_in)
+                args, kwargs = map_aggregate((args, kwargs), recorder.stand_in)
                 with recorder:
                     result = function(*args, **kwargs)
                 if recorder.number is None:
-                    return recorder.ops, mapped(result, recorder.unwrap)
+                    return recorder.ops, map_aggregate(result, recorder.unwrap)
         except Exception as error:
             raise NotUnderstood from error
-        if getattr(function, "__name__", "").partition(".")[0] not in ("item", "_local_scalar_dense"):
+        if getattr(function, "__name__", "").partition(".")[0] not in READS:
             raise NotUnderstood
         return recorder.ops, recorder.number

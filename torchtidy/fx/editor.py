@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from torchtidy.fx.base import Declined
 from torchtidy.fx.bypass import require_no_bypass
@@ -12,7 +13,7 @@ from torchtidy.fx.gain import require_faster, sample
 from torchtidy.fx.lift import Lifted
 from torchtidy.fx.liveness import Edits, Position
 from torchtidy.fx.lower import as_function
-from torchtidy.fx.metadata import NoMetadata, is_symbolic, leaves, mapped, size_of
+from torchtidy.fx.metadata import NoMetadata, is_symbolic, leaves, size_of
 from torchtidy.fx.substitution import Sharing, Substitution
 from torchtidy.graph.layout import dense_strides, has_strides
 from torchtidy.graph.ops import Op, Value
@@ -45,12 +46,12 @@ class Editor:
         return self.call_many(name, *args, **kwargs)[0]
 
     def call_many(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Value, ...]:
-        schema, bound = resolve(name, *mapped((args, kwargs), size_of))
+        schema, bound = resolve(name, *map_aggregate((args, kwargs), size_of))
         return self._emit(schema.op(bound, ()))
 
     def repeat(self, op: Op, /, **changed: Any) -> tuple[Value, ...]:
         """Emit a copy of an op, with some arguments changed."""
-        args = {**op.args, **mapped(changed, size_of)}
+        args = {**op.args, **map_aggregate(changed, size_of)}
         if op.name in (FUNCTION, LITERAL):
             return self._emit(Op(op.name, args, ()))
         return self._emit(schema_of(operator_for(op.name, op.overload)).op(args, ()))
@@ -155,7 +156,7 @@ class Editor:
         if not all(value.is_plain for value in op.inputs):
             raise Declined("a tensor is sparse, nested, a subclass or of unknown size")
         if self.edits.replaced and not op.writes:
-            op.args = mapped(op.args, self._current)
+            op.args = map_aggregate(op.args, self._current)
         mode = self._lifted.modes[self._anchor]
         try:
             self._lifted.metadata.complete(op, mode)

@@ -6,12 +6,13 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from torchtidy.fx.base import Declined, NotFaster
 from torchtidy.fx.lift import Lifted
 from torchtidy.fx.liveness import Edits
 from torchtidy.fx.lower import as_function
-from torchtidy.fx.metadata import Metadata, is_symbolic, mapped
+from torchtidy.fx.metadata import Metadata, is_symbolic
 from torchtidy.fx.modes import Mode
 from torchtidy.graph.ops import Op, Value
 
@@ -62,7 +63,8 @@ def _runner(metadata: Metadata, ops: Sequence[Op], outputs: Sequence[Value]) -> 
     read = (*(value for op in ops for value in op.inputs), *outputs)
     inputs = [value for value in dict.fromkeys(read) if value not in made]
     fixed = [
-        replace(op, args=mapped(op.args, lambda x: metadata.hint(x) if is_symbolic(x) else x)) for op in ops
+        replace(op, args=map_aggregate(op.args, lambda x: metadata.hint(x) if is_symbolic(x) else x))
+        for op in ops
     ]
     function = as_function(fixed, inputs, outputs).forward
     tensors = [sample(metadata, value) for value in inputs]

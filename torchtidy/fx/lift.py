@@ -1,4 +1,4 @@
-"""Reads an FX graph as a `dataflow.Graph`, and remembers which node each op came from."""
+"""Reads an FX graph as a `Graph`, and remembers which node each op came from."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import map_aggregate
 
 from torchtidy import compat
 from torchtidy.errors import TorchtidyError
 from torchtidy.fx.calls import FUNCTION
-from torchtidy.fx.dispatch_probe import NotUnderstood, Spy
-from torchtidy.fx.metadata import Metadata, NoMetadata, is_symbolic, leaves, mapped, size_of, values_of
+from torchtidy.fx.dispatch_probe import DispatchProbe, NotUnderstood
+from torchtidy.fx.metadata import Metadata, NoMetadata, is_symbolic, leaves, size_of, values_of
 from torchtidy.fx.modes import Mode
 from torchtidy.fx.nodes import example_of
 from torchtidy.fx.targets import changes_tensor_state, is_tracers_note, is_transform, transparent_callable
@@ -48,7 +49,7 @@ def lift(module: fx.GraphModule, example_inputs: Sequence[Any], like: Lifted | N
     """`like` is an earlier version of the same graph, from which ops' metadata is reused."""
     with compat.without_dispatch_modes():
         lifter = _Lifter(module, example_inputs, like.metadata if like else None)
-        # Autocast would take the ops apart before the spy sees them. Each op is given its own mode instead.
+        # Autocast would take the ops apart before the probe sees them. Each op is given its own mode instead.
         with Mode.current()._replace(autocast=()).entered():
             return lifter.run()
 
@@ -75,7 +76,7 @@ class _Lifter:
         self._given = dict(zip(placeholders, example_inputs, strict=False))
         self._metadata = metadata or Metadata(_shape_env([*map(example_of, placeholders), *example_inputs]))
         self._lifted = Lifted(module, self._metadata)
-        self._spy = Spy(self._metadata)
+        self._probe = DispatchProbe(self._metadata)
         self._switches = compat.mode_switches()
         self._mode = Mode.current()
         self._mode_before: dict[fx.Node, Mode] = {}
@@ -92,9 +93,9 @@ class _Lifter:
             if picks_a_piece(node, lifted):  # without walking all the pieces for each of them
                 whole = lifted.results[node.all_input_nodes[0]]
                 lifted.reads[node], lifted.ops[node] = dict.fromkeys(node.all_input_nodes, whole), []
-                lifted.results[node] = mapped(whole[node.args[1]], self._latest)
+                lifted.results[node] = map_aggregate(whole[node.args[1]], self._latest)
                 continue
-            reads = {read: mapped(lifted.results[read], self._latest) for read in node.all_input_nodes}
+            reads = {read: map_aggregate(lifted.results[read], self._latest) for read in node.all_input_nodes}
             lifted.reads[node] = reads
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), reads.__getitem__)
             ops, lifted.results[node] = self._visit(node, args, kwargs)
@@ -143,7 +144,7 @@ class _Lifter:
                 (weights, args, kwargs),
                 {},
             )
-        ops, result = self._spy.watch(function, args, kwargs, self._mode)
+        ops, result = self._probe.ops_of(function, args, kwargs, self._mode)
         if not (ops or result is not None) or not _agrees(result, example_of(node)):
             raise NotUnderstood
         return ops, result
@@ -159,7 +160,7 @@ class _Lifter:
         for source, seen in self._lifted.reads[node].items():
             if isinstance(seen, Value) and has_storage(example_of(source)):
                 self._storages[id(example_of(source).untyped_storage())] = seen.storage
-        result = self._metadata.unknown() if example is None else mapped(example, self._opaque_result)
+        result = self._metadata.unknown() if example is None else map_aggregate(example, self._opaque_result)
         outputs = values_of(result)
         if not read and example is None:
             self._mode = self._mode._replace(region=self._mode.region + 1)
@@ -184,7 +185,7 @@ class _Lifter:
             value.name = node.name
             return value
         if isinstance(given, (list, tuple, dict)):
-            return mapped(given, lambda leaf: self._tensor(leaf, leaf) if torch.is_tensor(leaf) else leaf)
+            return map_aggregate(given, self._nested_input)
         given = size_of(given if example is None else example)
         if is_symbolic(given):
             return given if self._metadata.is_known(given) else self._metadata.number("int64")
@@ -195,6 +196,9 @@ class _Lifter:
                 given if is_fixed else self._metadata.number("int64" if isinstance(given, int) else "float64")
             )
         return self._metadata.unknown()
+
+    def _nested_input(self, leaf: Any) -> Any:
+        return self._tensor(leaf, leaf) if torch.is_tensor(leaf) else leaf
 
     def _attribute(self, name: str) -> Any:
         if name not in self._attributes:

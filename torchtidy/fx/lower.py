@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.node import map_aggregate
 
 from torchtidy import compat
-from torchtidy.fx.calls import FUNCTION, call_for, operator_for
+from torchtidy.fx.calls import FUNCTION, LITERAL, call_for, operator_for, schema_of
 from torchtidy.fx.lift import EMITTED_FUNCTION, Lifted, picks_a_piece, updates_in_place
 from torchtidy.fx.liveness import Edits, has_effect
-from torchtidy.fx.metadata import is_symbolic, leaves, mapped, size_of, values_of
+from torchtidy.fx.metadata import is_symbolic, leaves, size_of, values_of
 from torchtidy.graph.ops import Op, Value
 
 CONSTANT_PREFIX = "_torchtidy_constant_"
@@ -54,7 +55,7 @@ class Writer:
         return node
 
     def write(self, op: Op, argument: Callable[[Any], Any]) -> fx.Node:
-        args = {name: mapped(given, argument) for name, given in op.args.items()}
+        args = {name: map_aggregate(given, argument) for name, given in op.args.items()}
         node = self.graph.call_function(*call_for(op.name, op.overload, args))
         if op.name == FUNCTION:
             node.meta[EMITTED_FUNCTION] = True
@@ -83,9 +84,7 @@ class Writer:
 def _returns_many(op: Op) -> bool:
     if len(op.outputs) != 1 or op.name == FUNCTION:
         return True
-    return op.name not in ("item", "tensor") and compat.schema_text(
-        operator_for(op.name, op.overload)
-    ).endswith("[]")
+    return op.name not in ("item", LITERAL) and schema_of(operator_for(op.name, op.overload)).returns_list
 
 
 def as_function(ops: Iterable[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> fx.GraphModule:
@@ -191,7 +190,7 @@ class _Lowering:
         def argument(read: fx.Node) -> Any:
             if self._is_intact(node, read):
                 return self._copies[read]
-            return mapped(self._lifted.reads[node][read], self._substituted)
+            return map_aggregate(self._lifted.reads[node][read], self._substituted)
 
         copy = self._copies[node] = self._writer.graph.node_copy(node, argument)
         for op in self._lifted.ops[node]:

@@ -2,43 +2,34 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.node import map_aggregate
 
 from torchtidy import compat
 from torchtidy.fx.calls import FUNCTION, LITERAL, call_for, operator_call, operator_for
 from torchtidy.fx.modes import Mode
+from torchtidy.graph.families import MULTI_VIEWS, READS, SLICES
 from torchtidy.graph.ops import Op, Size, Value, values_in
 
 # On `meta` these run in C++, many times quicker than on fake tensors, and no device changes their result.
-_PLAIN_VIEWS = frozenset(
-    [
-        "alias",
-        "chunk",
-        "detach",
-        "expand",
-        "flatten",
-        "narrow",
-        "permute",
-        "reshape",
-        "select",
-        "slice",
-        "split",
-        "split_with_sizes",
-        "squeeze",
-        "t",
-        "transpose",
-        "unbind",
-        "unflatten",
-        "unsqueeze",
-        "view",
-    ]
-)
+_PLAIN_VIEWS = {
+    *MULTI_VIEWS,
+    *SLICES,
+    "alias",
+    "detach",
+    "expand",
+    "flatten",
+    "permute",
+    "reshape",
+    "squeeze",
+}
+_PLAIN_VIEWS |= {"t", "transpose", "unflatten", "unsqueeze", "view"}
 _FAKE_TENSOR_LOG = logging.getLogger(type(compat.fake_mode()).__module__)
 
 
@@ -51,22 +42,9 @@ class _Result(NamedTuple):
     aliases: int | None  # position among the op's inputs
 
 
-def mapped(structure: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply a function to the leaves of nested arguments."""
-    if isinstance(structure, list):
-        return [mapped(item, function) for item in structure]
-    if isinstance(structure, tuple):
-        return tuple(mapped(item, function) for item in structure)
-    if isinstance(structure, dict):
-        return {key: mapped(item, function) for key, item in structure.items()}
-    if isinstance(structure, slice):
-        return slice(*mapped((structure.start, structure.stop, structure.step), function))
-    return function(structure)
-
-
 def leaves(structure: Any) -> list[Any]:
     found: list[Any] = []
-    mapped(structure, found.append)
+    map_aggregate(structure, found.append)
     return found
 
 
@@ -81,7 +59,7 @@ def size_of(number: Any) -> Size:
     return int(number) if is_symbolic(number) and number.is_Integer else number
 
 
-def describe(value: Value) -> tuple[Any, ...]:
+def _traits(value: Value) -> tuple[Any, ...]:
     """All that decides what an op makes of this value."""
     return value.shape, value.stride, value.dtype, value.device, value.requires_grad, value.is_number
 
@@ -156,7 +134,7 @@ class Metadata:
 
     def _outputs(self, op: Op, mode: Mode) -> tuple[Value, ...]:
         inputs = op.inputs
-        if op.name in ("item", "_local_scalar_dense"):
+        if op.name in READS:
             return (self.number(inputs[0].dtype),)
         if op.writes and op.name.endswith("_") and op.writes[0] is op.args.get("self"):
             target = op.writes[0]
@@ -186,7 +164,7 @@ class Metadata:
             if not isinstance(leaf, Value):
                 return self.torch_size(leaf)
             # A tensor of its own for each position, so that the alias of a result is never in doubt.
-            description = describe(leaf)
+            description = _traits(leaf)
             taken[description] += 1
             tensors.append(self._tensor(leaf, on_meta, taken[description]))
             return tensors[-1]
@@ -194,7 +172,7 @@ class Metadata:
         try:
             with self._isolated(mode, on_meta):
                 spell = call_for if op.name in (FUNCTION, LITERAL) else operator_call
-                function, args, kwargs = spell(op.name, op.overload, mapped(op.args, stand_in))
+                function, args, kwargs = spell(op.name, op.overload, map_aggregate(op.args, stand_in))
                 outputs = [leaf for leaf in leaves(function(*args, **kwargs)) if leaf is not None]
         except Exception as error:
             return f"{op.name} fails here: {(str(error).splitlines() or [type(error).__name__])[0]}"
@@ -215,7 +193,7 @@ class Metadata:
     def _tensor(self, value: Value, on_meta: bool, occurrence: int) -> Any:
         if value.is_number:
             return 0.5 if value.is_floating else 0
-        key = (describe(value), on_meta, occurrence)
+        key = (_traits(value), on_meta, occurrence)
         if key not in self._tensors:
             self._tensors[key] = torch.empty_strided(
                 [self.torch_size(size) for size in value.shape],
@@ -262,7 +240,7 @@ def _twin(value: Value, **changed: Any) -> Value:
 
 def _frozen(argument: Any) -> Any:
     if isinstance(argument, Value):
-        return describe(argument)
+        return _traits(argument)
     if isinstance(argument, (list, tuple)):
         return tuple(map(_frozen, argument))
     return type(argument), argument  # 1, 1.0 and True are equal, but promote differently

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 
+from torch.fx.node import map_aggregate
+
 from torchtidy.fx.aliasing import (
     is_multi_view,
     is_saved_by_maker,
@@ -18,7 +20,7 @@ from torchtidy.fx.aliasing import (
 from torchtidy.fx.base import Declined
 from torchtidy.fx.lift import Lifted
 from torchtidy.fx.liveness import Edits
-from torchtidy.fx.metadata import NoMetadata, mapped
+from torchtidy.fx.metadata import NoMetadata
 from torchtidy.graph.layout import same_strides
 from torchtidy.graph.ops import Op, Value
 
@@ -229,7 +231,9 @@ class Substitution:
     def _outputs_with(self, op: Op, changed: dict[Value, Value]) -> tuple[Value, ...] | None:
         if op.opaque or op.random or op.writes or _reads_layout(op):
             return None
-        args = mapped(op.args, lambda leaf: changed.get(leaf, leaf) if isinstance(leaf, Value) else leaf)
+        args = map_aggregate(
+            op.args, lambda leaf: changed.get(leaf, leaf) if isinstance(leaf, Value) else leaf
+        )
         try:
             redone = self._lifted.metadata.complete(replace(op, args=args), self._lifted.modes[op])
         except NoMetadata:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
+from torchtidy.graph.families import MATMULS
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.regions import MATMULS
 
 
 @dataclass(frozen=True)

@@ -5,50 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from torchtidy.graph.families import CASTS, SYNONYMS, TEMPLATES
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 
-CASTS = frozenset({"to", "_to_copy", "type_as"})
-RESHAPES = frozenset(
-    {
-        "view",
-        "reshape",
-        "_unsafe_view",
-        "view_as",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-    }
-)
-TRANSPOSES = frozenset({"transpose", "swapaxes", "swapdims", "permute", "t", "mT", "numpy_T"})
-MATMULS = frozenset({"matmul", "linalg_matmul", "mm", "bmm"})
 HALF_PRECISION = frozenset({"float16", "bfloat16"})
-
-# Ops that take only the shape, dtype or device of one argument, by that argument's position.
-TEMPLATES = {
-    **dict.fromkeys(("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"), 0),
-    **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as", "to"), 1),
-}
-
-_SYNONYMS = {
-    "multiply": "mul",
-    "divide": "div",
-    "true_divide": "div",
-    "subtract": "sub",
-    "negative": "neg",
-    "special_erf": "erf",
-    "special_erfc": "erfc",
-    "special_expit": "sigmoid",
-    "special_softmax": "softmax",
-    "_softmax": "softmax",
-}
 
 
 def kind(op: Op) -> str:
     """The op's name, the same for its in-place form and its synonyms."""
     name = op.name if op.name.endswith("__") else op.name.removesuffix("_")
-    return _SYNONYMS.get(name, name)
+    return SYNONYMS.get(name, name)
 
 
 def operand(op: Op, position: int = 0) -> Any:

@@ -1,8 +1,7 @@
-"""Operator schemas, read from their text: how a call binds, what it writes and whether it is random."""
+"""Operator schemas: how a call binds, what it writes and whether it is random."""
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,18 +32,16 @@ _RANDOM = re.compile(
 # An op that can draw numbers draws none when one of these arguments is zero or false.
 _RANDOM_SWITCHES = ("train", "training", "dropout", "dropout_p")
 
-_HEAD = re.compile(r"([\w:]+?)(?:\.(\w+))?\(")
-_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|[()\[\],]')
-_ARGUMENT = re.compile(r"([^=]+) (\w+)(?:=(.*))?", re.DOTALL)
-_ALIAS = re.compile(r"(?<=Tensor)\([^)]*\)")
-_FIXED_LENGTH = re.compile(r"\[(\d+)\]")
 _REQUIRED = object()
 
 
 @dataclass(frozen=True)
 class Argument:
     name: str
-    type: str  # without alias marks: "Tensor?[]", "SymInt[2]"
+    type: str  # of the argument or of its items: "Tensor", "int", "number", "ScalarType"
+    is_optional: bool
+    is_list: bool
+    length: int | None  # of a list that one number can stand for, as a stride does
     default: Any
     keyword_only: bool
     written: bool
@@ -54,16 +51,15 @@ class Argument:
         return self.default is _REQUIRED
 
     def normalize(self, given: Any) -> Any:
-        """The one spelling that graphs use: enums as strings, sequences as lists."""
+        """The one form that graphs use: enums as strings, sequences as lists."""
         if given is None:
             return None
-        names = _ENUMS.get(self.type.rstrip("?"))
+        names = _ENUMS.get(self.type)
         if names is not None:
             return names.get(given, given) if isinstance(given, int) else str(given).removeprefix("torch.")
         if isinstance(given, (list, tuple)):
             return list(given)
-        length = _FIXED_LENGTH.search(self.type)
-        return [given] * int(length[1]) if length else given
+        return [given] * self.length if self.length else given
 
 
 @dataclass(frozen=True)
@@ -72,6 +68,7 @@ class Schema:
     overload: str
     arguments: tuple[Argument, ...]
     returns_alias: bool  # a result may be an argument, or a view of one
+    returns_list: bool
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """`Op.args` for a call. Enums may be given as torch's objects or as their numbers."""
@@ -87,7 +84,7 @@ class Schema:
         return bound
 
     def writes(self, args: Mapping[str, Any]) -> tuple[Value, ...]:
-        """The arguments that the call changes, including those that the schema does not own up to."""
+        """The arguments that the call changes, including those that the schema does not declare."""
         names = [argument.name for argument in self.arguments if argument.written]
         if "running_mean" in args and args.get("training", args.get("use_input_stats", True)):
             names += ["running_mean", "running_var"]
@@ -117,42 +114,27 @@ class Schema:
 @lru_cache(maxsize=4096)
 def parse_schema(text: str) -> Schema:
     """Read a schema such as `aten::cat(Tensor[] tensors, int dim=0) -> Tensor`."""
-    head = _HEAD.match(text)
-    if head is None:
-        raise ValueError(f"not an operator schema: {text!r}")
-    declarations, returns = _split_arguments(text[head.end() :])
-    arguments = []
-    keyword_only = False
-    for declaration in declarations:
-        keyword_only = keyword_only or declaration == "*"
-        if parts := _ARGUMENT.fullmatch(declaration):
-            kind, name, default = parts.groups()
-            arguments.append(
-                Argument(name, _ALIAS.sub("", kind), _literal(default), keyword_only, "!" in kind)
-            )
+    from torch import parse_schema as parse  # type: ignore[attr-defined]
+
+    parsed = parse(text)
     return Schema(
-        head[1].removeprefix("aten::"), head[2] or "default", tuple(arguments), "Tensor(" in returns
+        parsed.name.removeprefix("aten::"),
+        parsed.overload_name or "default",
+        tuple(map(_argument, parsed.arguments)),
+        returns_alias=any(result.alias_info is not None for result in parsed.returns),
+        returns_list=[result.type.kind() for result in parsed.returns] == ["ListType"],
     )
 
 
-def _split_arguments(text: str) -> tuple[list[str], str]:
-    """The declarations up to the closing bracket, and the text after it."""
-    declarations = []
-    depth = start = 0
-    for token in _TOKEN.finditer(text):
-        if depth == 0 and token[0] in (",", ")"):
-            declarations.append(text[start : token.start()].strip())
-            start = token.end()
-            if token[0] == ")":
-                break
-        depth += (token[0] in ("(", "[")) - (token[0] in (")", "]"))
-    return declarations, text[start:]
-
-
-def _literal(text: str | None) -> Any:
-    if text is None:
-        return _REQUIRED
-    try:
-        return ast.literal_eval(text)
-    except (SyntaxError, ValueError):
-        return text
+def _argument(parsed: Any) -> Argument:
+    *containers, item = str(parsed.real_type).rstrip("]").split("[")
+    return Argument(
+        parsed.name,
+        item,
+        is_optional=containers[:1] == ["Optional"],
+        is_list="List" in containers,
+        length=parsed.N,
+        default=parsed.default_value if parsed.has_default_value() else _REQUIRED,
+        keyword_only=parsed.kwarg_only,
+        written=parsed.alias_info is not None and parsed.alias_info.is_write,
+    )

@@ -11,9 +11,10 @@ from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
+from torchtidy.graph.families import RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Op, Size, Value
 from torchtidy.graph.pieces import SPLITS, Axis, cuts
-from torchtidy.graph.regions import RESHAPES, TRANSPOSES, permutation
+from torchtidy.graph.regions import permutation
 
 SPLITTERS = SPLITS | {"unbind", "dsplit", "unsafe_split_with_sizes"}
 CUTS = SPLITTERS | {"select", "slice", "narrow"}

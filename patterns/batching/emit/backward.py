@@ -6,8 +6,8 @@ from operator import or_
 
 from torchtidy.fx.base import Declined
 from torchtidy.fx.editor import Editor
+from torchtidy.graph.families import MATMULS
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.regions import MATMULS
 
 from ...reuse.repeats import OutputsReached
 

@@ -4,9 +4,11 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from torch.fx.node import map_aggregate
+
 from torchtidy.fx.base import Declined
 from torchtidy.fx.editor import Editor
-from torchtidy.fx.metadata import is_symbolic, leaves, mapped
+from torchtidy.fx.metadata import is_symbolic, leaves
 from torchtidy.graph.ops import Op, Size, Value
 
 from ..columns import (
@@ -107,7 +109,7 @@ class Emitter:
 
     def _pack(self, pack: Packed) -> tuple[Value, ...]:
         op = pack.ops[0]
-        args = mapped(
+        args = map_aggregate(
             pack.args, lambda leaf: self.operand(leaf, op.output) if isinstance(leaf, Column) else leaf
         )
         if not any(isinstance(leaf, Batch) for leaf in leaves(args)):
@@ -115,7 +117,7 @@ class Emitter:
             name = next(iter(args))
             if not isinstance(args[name], Value):
                 raise Declined(f"`{op.name}` reads a tensor that changes between iterations")
-            args[name] = Batch(in_every_lane(self.edit, args[name], len(pack.ops)))
+            args = {**args, name: Batch(in_every_lane(self.edit, args[name], len(pack.ops)))}
         rule = rule_for(op)
         result = rule(self.edit, op, args) if rule else None
         if result is None:
@@ -131,7 +133,7 @@ class Emitter:
             operands.append(leaf)
             return Slot(len(operands) - 1)
 
-        template = mapped(args, slot)
+        template = map_aggregate(args, slot)
         in_dims = tuple(0 if isinstance(operand, Batch) else None for operand in operands)
         function = Vmapped(functional_name(op), op.overload, template, in_dims)
         self.vmapped.append(op.name)

@@ -9,8 +9,9 @@ import torch
 from torchtidy.fx.base import Declined
 from torchtidy.fx.calls import operator_for
 from torchtidy.fx.editor import Editor
+from torchtidy.graph.families import RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.regions import RESHAPES, TRANSPOSES, kind, permutation
+from torchtidy.graph.regions import kind, permutation
 
 from .shapes import (
     Batch,

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from torchtidy.fx.calls import call_for
-from torchtidy.fx.metadata import mapped
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class Vmapped:
         return self._run(*operands)
 
     def _one_lane(self, *operands: Any) -> Any:
-        args = mapped(self.args, lambda leaf: operands[leaf.position] if isinstance(leaf, Slot) else leaf)
+        args = map_aggregate(
+            self.args, lambda leaf: operands[leaf.position] if isinstance(leaf, Slot) else leaf
+        )
         function, positional, keywords = call_for(self.name, self.overload, args)
         return function(*positional, **keywords)
 

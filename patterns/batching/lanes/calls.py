@@ -7,8 +7,9 @@ from math import isfinite
 from string import ascii_letters
 from typing import Any
 
+from torchtidy.graph.families import CASTS, MATMULS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Op, UnknownNumber
-from torchtidy.graph.regions import CASTS, MATMULS, RESHAPES, TRANSPOSES, kind, permutation
+from torchtidy.graph.regions import kind, permutation
 
 from ..columns import Column, Packed, Shared
 from .numerics import ELEMENTWISE_LOSSES

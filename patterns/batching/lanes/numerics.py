@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchtidy.graph.families import CASTS, MATMULS, RESHAPES
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.regions import CASTS, HALF_PRECISION, MATMULS, RESHAPES, is_view, kind
+from torchtidy.graph.regions import HALF_PRECISION, is_view, kind
 
 from ..columns import Indexed, Joined, Numbers, Shared
 from .search import Lanes

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from heapq import merge
 from typing import Any
 
+from torchtidy.graph.families import READS
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 from torchtidy.graph.recording.backward import EVALUATE, AutogradNode, backward_passes
 from torchtidy.graph.recording.file import Node, Tensor, read_nodes
@@ -20,7 +21,6 @@ from torchtidy.source.places import Site
 from torchtidy.trace.trace import Trace
 
 _BOOKKEEPING = ("TorchDynamo Cache Lookup", "Pregraph bytecode", "AOTDispatcher Runtime Wrapper Prologue")
-_READS_A_NUMBER = frozenset({"item", "_local_scalar_dense"})
 # An op that hands its argument back did nothing. These stay, as the only sign of `from_numpy` or `tolist`.
 _KEPT_WHEN_IDLE = frozenset({"lift_fresh", "resolve_conj", "resolve_neg"})
 
@@ -130,7 +130,7 @@ class _Builder:
             return op if schema.name in _KEPT_WHEN_IDLE and self._keep_idle(op, tensors[0]) else None
         for tensor, value in zip(tensors, results, strict=True):
             self._values.bind(tensor, value)
-        if schema.name in _READS_A_NUMBER and returned:
+        if schema.name in READS and returned:
             op.outputs = (self._values.number(returned[0]),)
             if earlier is self._ops:
                 self._indices.add_read(op, returned[0], self._line.site)
