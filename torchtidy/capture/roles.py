@@ -14,26 +14,10 @@ from torchtidy.graph.ops import Phase
 from torchtidy.source.places import is_framework, is_library
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_COMPILERS = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py")
-_PLUMBING = (
-    "_VF.py",
-    "_dynamo/",
-    "_inductor/",
-    "_jit_internal.py",
-    "_ops.py",
-    "_subclasses/",
-    "autograd/grad_mode.py",
-    "autograd/profiler.py",
-    "overrides.py",
-    "profiler/",
-    "utils/_pytree.py",
-    "utils/data/sampler.py",
-)
-_MODULE_METHODS_WITH_OPS = ("zero_grad", "convert", "_apply", "_load_from_state_dict", "_save_to_state_dict")
 _PHASES: dict[tuple[str, str], Phase] = {
     ("autograd/__init__.py", "backward"): "backward",
     ("autograd/__init__.py", "grad"): "backward",
-    ("optim/optimizer.py", "wrapper"): "optimizer",
+    compat.OPTIMIZER_STEP: "optimizer",
     ("optim/optimizer.py", "zero_grad"): "optimizer",
     ("nn/modules/module.py", "zero_grad"): "optimizer",
     ("utils/data/dataloader.py", "__iter__"): "loader",
@@ -77,13 +61,13 @@ def is_in_compiled_call(innermost: FrameType) -> bool:
 
 
 def _role_in_torch(path: str, function: str) -> Role:
-    if path in _COMPILERS:
+    if path in compat.COMPILER_FILES:
         return Role.SETUP
-    if path == "_dynamo/eval_frame.py" and function == "compile_wrapper":
+    if (path, function) == compat.COMPILED_CALL:
         return Role.COMPILED_CALL
-    if path.startswith(_PLUMBING):
+    if path.startswith(compat.PLUMBING_FILES):
         return Role.PLUMBING
-    if path == "nn/modules/module.py" and function not in _MODULE_METHODS_WITH_OPS:
+    if path == "nn/modules/module.py" and function not in compat.MODULE_METHODS_WITH_OPS:
         return Role.PLUMBING
     return Role.FOLLOWED
 

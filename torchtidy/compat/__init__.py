@@ -17,6 +17,7 @@ _SUBJECTS = {
     "dispatch": "replaying and rewriting ops",
     "dynamo": "optimize",
     "dynamo_tracer": "optimize",
+    "frames": "placing ops in the source",
     "fx": "rewriting FX graphs",
     "loading": "watching DataLoaders",
     "modules": "following modules",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from torchtidy.compat.dispatch import *  # noqa: F403
     from torchtidy.compat.dynamo import *  # noqa: F403
     from torchtidy.compat.dynamo_tracer import *  # noqa: F403
+    from torchtidy.compat.frames import *  # noqa: F403
     from torchtidy.compat.fx import *  # noqa: F403
     from torchtidy.compat.loading import *  # noqa: F403
     from torchtidy.compat.modules import *  # noqa: F403

@@ -93,3 +93,8 @@ def _dataless_tensor_class() -> Any:
 
 
 DatalessTensor = late(_dataless_tensor_class)
+
+
+def is_compilers_tensor(tensor: Any) -> bool:
+    """Whether it is a fake or functional tensor, such as a compilation leaves behind."""
+    return type(tensor).__module__.startswith("torch._subclasses")

@@ -73,3 +73,9 @@ def checkpoint_operator() -> Any:
 
 def checkpoint_context(body: Any) -> Any:
     return body.meta.get("_checkpoint_context_fn")
+
+
+# Where the calls of `torch.func` and of forward-mode autograd in a graph come from.
+TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch", "torch.autograd.forward_ad")
+# `export`'s dtype check, and torch's usage log.
+TRACER_NOTES = ("_assert_tensor_metadata", "_log_api_usage_once")

@@ -36,3 +36,9 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def own_parameters(module: torch.nn.Module) -> list[Any]:
+    """Read without running any of the module's code. One that is still being built has none."""
+    parameters = vars(module).get("_parameters")
+    return list(parameters.values()) if isinstance(parameters, dict) else []

@@ -13,7 +13,7 @@ from torchtidy import compat
 _PURE_MODULES = ("_operator", "math", "torch.nn.functional", "torch.functional")
 _PURE_BUILTINS = (abs, len, max, min, pow, torch.sym_max, torch.sym_min, torch.sym_int, torch.sym_sum)
 _PLAIN_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "T", "mT", "H", "mH", "real", "imag")
-# These read or change what a hollow tensor does not have: its address, its layout or its place in autograd.
+# These read or change what a dataless tensor does not have: its address, its layout or its place in autograd.
 _HIDDEN_EFFECTS = frozenset(
     [
         "backward",
@@ -51,7 +51,6 @@ _STATE_CHANGES = frozenset(
     ]
 )
 _ALIASES = (torch.ops.aten.detach.default, torch.ops.aten.alias.default)
-_TRANSFORM_MODULES = ("torch._C._functorch", "torch._functorch.predispatch", "torch.autograd.forward_ad")
 
 
 def transparent_callable(node: fx.Node, module: fx.GraphModule) -> Callable[..., Any] | None:
@@ -79,12 +78,12 @@ def changes_tensor_state(node: fx.Node) -> bool:
 def is_tracers_note(node: fx.Node) -> bool:
     """Not the program's work: `export`'s dtype checks, `make_fx`'s saved tensors, torch's usage log."""
     is_idle_detach = node.target in _ALIASES and all(map(is_tracers_note, node.users))
-    return is_idle_detach or _name(node) in ("_assert_tensor_metadata", "_log_api_usage_once")
+    return is_idle_detach or _name(node) in compat.TRACER_NOTES
 
 
 def is_transform(target: Any) -> bool:
     """Whether a call belongs to `torch.func` or to forward-mode autograd."""
-    return str(getattr(target, "__module__", "")).startswith(_TRANSFORM_MODULES)
+    return str(getattr(target, "__module__", "")).startswith(compat.TRANSFORM_MODULES)
 
 
 def _name(node: fx.Node) -> str:

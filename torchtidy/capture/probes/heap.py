@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchtidy import compat
 from torchtidy.capture.heap import instances_of
 from torchtidy.model.facts import Facts, Optimizer, Parameter, ParameterGroup
 
@@ -24,8 +25,8 @@ def describe_heap(facts: Facts) -> None:
     facts.tf32_matmuls = _allows_tf32()
     facts.in_eval_mode = set()
     for module in found:
-        if vars(module).get("training") is False and isinstance(vars(module).get("_parameters"), dict):
-            facts.in_eval_mode.update(id(parameter) for parameter in vars(module)["_parameters"].values())
+        if vars(module).get("training") is False:
+            facts.in_eval_mode.update(map(id, compat.own_parameters(module)))
 
 
 def _allows_tf32() -> bool:
