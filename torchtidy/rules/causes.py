@@ -20,6 +20,7 @@ from torchtidy.rules.pattern import Pattern
 from torchtidy.rules.settings import Settings
 from torchtidy.rules.suppression import Suppressions
 from torchtidy.source.places import Site
+from torchtidy.source.statements import place_of
 
 
 @dataclass(kw_only=True)
@@ -41,7 +42,7 @@ class Estimate:
 
 @dataclass(eq=False)
 class Cause:
-    """The matches of one pattern at one line."""
+    """The matches of one pattern at one statement."""
 
     run: Run
     pattern: type[Pattern]
@@ -132,7 +133,7 @@ def _is_suppressed(match: Match, slug: str, suppressions: Suppressions) -> bool:
 
 
 def _place(match: Match) -> Hashable:
-    statement = match.site.statement if match.site else None
+    statement = place_of(match.site) if match.site else None
     return (statement.file, statement.line) if statement else match.message
 
 

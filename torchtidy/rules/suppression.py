@@ -1,13 +1,11 @@
 """`# torchtidy: ignore[slug]` comments."""
 
-import ast
-import io
 import re
-import tokenize
 from collections.abc import Collection
 
 from torchtidy.errors import unknown_name
-from torchtidy.source.places import Site, is_framework, source_lines
+from torchtidy.source.parsed import SourceFile, is_outdated, source_of
+from torchtidy.source.places import Site, is_framework
 
 _DIRECTIVE = re.compile(r"#\s*torchtidy\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 _EVERY_PATTERN = "*"
@@ -34,33 +32,23 @@ class Suppressions:
         return self._by_file[file]
 
     def _read(self, file: str) -> list[tuple[range, str]]:
-        text = "".join(source_lines(file))
-        if not _DIRECTIVE.search(text):
-            return []
-        try:
-            tree = ast.parse(text)
-            tokens = list(tokenize.generate_tokens(io.StringIO(text).readline))
-        except (SyntaxError, ValueError, tokenize.TokenError):
-            return []
+        source = source_of(file)
+        if is_outdated(file):
+            self.warnings.append(
+                f"{file} was edited after Python loaded it, so its lines and comments were not read."
+            )
         found = []
-        for token in tokens:
-            if token.type == tokenize.COMMENT and (directive := _DIRECTIVE.search(token.string)):
-                line = token.start[0]
+        for line, comment in source.comments() if _DIRECTIVE.search(source.text) else ():
+            if directive := _DIRECTIVE.search(comment):
                 slugs = (directive[1] or _EVERY_PATTERN).replace(",", " ").split()
-                found += [(_reach(tree, line), slug) for slug in slugs]
+                found += [(_reach(source, line), slug) for slug in slugs]
                 for slug in set(slugs) - {_EVERY_PATTERN, *self._known}:
                     self.warnings.append(f"{file}:{line}: {unknown_name('pattern', slug, self._known)}")
         return found
 
 
-def _reach(tree: ast.AST, line: int) -> range:
-    """The lines of the innermost statement that a comment on this line belongs to."""
-    reach = range(line, line + 1)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.stmt):
-            whole = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-            body = getattr(node, "body", None)
-            own = range(node.lineno, max(body[0].lineno, node.lineno + 1)) if body else whole
-            if line in own:
-                reach = whole
-    return reach
+def _reach(source: SourceFile, line: int) -> range:
+    """The lines of the innermost statement that a comment on this line belongs to, with its blocks."""
+    for node in source.statements_on(line)[-1:]:
+        return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+    return range(line, line + 1)

@@ -1,7 +1,5 @@
 """Places in source code, and whose code they are."""
 
-import linecache
-import os
 import re
 import sysconfig
 from functools import lru_cache
@@ -9,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
+
+from torchtidy.source.parsed import source_of
 
 # In a checkout, the patterns lie beside the package.
 _OWN_ROOTS = tuple(
@@ -50,13 +50,8 @@ def is_library(file: str) -> bool:
 
 
 def source_lines(file: str) -> list[str]:
-    """The text of a Python file or notebook cell, or nothing.
-
-    A saved trace can name any path, so only Python source is opened.
-    """
-    if file in linecache.cache or (file.endswith(".py") and os.path.isfile(file)):
-        return linecache.getlines(file)
-    return []
+    """The text of a Python file or notebook cell, or nothing."""
+    return source_of(file).lines
 
 
 class Site(NamedTuple):

@@ -1,9 +1,11 @@
 """Finding a line that runs no op in the step, such as a setting made at the top of a script."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from torchtidy.source.places import Frame, Site, is_library, source_lines
+from torchtidy.source.parsed import source_of
+from torchtidy.source.places import Frame, Site, is_library
+from torchtidy.source.statements import called_name
 
 
 def calls_in_user_files(
@@ -16,26 +18,12 @@ def calls_in_user_files(
     found = []
     for file in dict.fromkeys(frame.file for frame in site.frames if not is_library(frame.file)):
         lines = [frame.line for frame in site.frames if frame.file == file]
-        for statement in _statements(file):
+        for statement in source_of(file).tree.body:
             is_around = any(statement.lineno <= line <= (statement.end_lineno or 0) for line in lines)
             if is_around or not (nearby and isinstance(statement, (ast.FunctionDef, ast.ClassDef))):
-                found += sorted(Frame(file, call.lineno) for call in _calls_in(statement, wanted))
+                calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+                found += sorted(Frame(file, call.lineno) for call in calls if wanted(called_name(call), call))
     return found
-
-
-def _statements(file: str) -> list[ast.stmt]:
-    try:
-        return ast.parse("".join(source_lines(file))).body
-    except (SyntaxError, ValueError, RecursionError):
-        return []
-
-
-def _calls_in(statement: ast.stmt, wanted: Callable[[str, ast.Call], bool]) -> Iterator[ast.Call]:
-    for node in ast.walk(statement):
-        if isinstance(node, ast.Call) and wanted(
-            getattr(node.func, "attr", getattr(node.func, "id", "")), node
-        ):
-            yield node
 
 
 def nearest_before(candidates: list[Frame], site: Site) -> Frame | None:
