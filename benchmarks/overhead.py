@@ -22,7 +22,7 @@ import torchtidy
 from benchmarks.harness import print_table, steady_process
 from benchmarks.programs import workloads
 from torchtidy.capture.heap import instances_of
-from torchtidy.capture.session import SCHEDULE
+from torchtidy.capture.schedule import SCHEDULE
 from torchtidy.model.run import Run
 
 Step = Callable[[], Any]

@@ -77,7 +77,7 @@ def test_an_op_that_raises_does_not_spoil_the_recording(capfd):
         (kineto.KinetoSession, "read"),
         (recorder.Recorder, "on_line"),
         (recorder.Recorder, "on_module"),
-        (recorder.Introductions, "gradients"),
+        (recorder.TensorNotes, "gradients"),
         (session.StepDetector, "_optimizer_stepped"),
     ],
 )

@@ -81,7 +81,7 @@ def test_training_is_bit_equal_and_silent(name, capfd):
 @pytest.fixture
 def no_other_threads(monkeypatch):
     """Idle pools of earlier tests would stop this recording, as this test's tensors would stop later ones."""
-    monkeypatch.setattr("torchtidy.capture.introductions._has_busy_thread", lambda: False)
+    monkeypatch.setattr("torchtidy.capture.tensor_notes._has_busy_thread", lambda: False)
     yield
     gc.collect()
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import torchtidy
 from tests.support.live import profiled
-from torchtidy.capture import recorder, session
+from torchtidy.capture import recorder, schedule
 
 X = torch.ones(2, 4)
 
@@ -204,8 +204,8 @@ def test_a_step_with_validation_is_not_the_recorded_one(validated):
 
 
 def test_a_long_evaluation_is_not_left_under_the_profiler(monkeypatch):
-    monkeypatch.setattr(session, "OVERDUE_S", 0)
-    monkeypatch.setattr(session, "OVERDUE_FACTOR", 0)
+    monkeypatch.setattr(schedule, "OVERDUE_S", 0)
+    monkeypatch.setattr(schedule, "OVERDUE_FACTOR", 0)
     learner = Learner()
     with torchtidy.profile() as prof:
         for _ in range(5):

@@ -71,7 +71,7 @@ class LineFollower:
         self.is_active = False
         self.is_paused = False
         self.idle_sites: set[int] = set()  # the ids of those that are known to run no op
-        self.current: _Call | None = None
+        self.current: _RunningFrame | None = None
         self._hook = TraceHook(self._on_call)
         self._roles: dict[int, tuple[Role, Phase | None, CodeType]] = {}
         self._arithmetic: dict[tuple[int, int], SourceLine | None] = {}
@@ -94,7 +94,9 @@ class LineFollower:
         self.current = None
         self._end_setup(None, "return", None)
         followed = self._hook.remove()
-        release_running(sys._getframe(), lambda tracer: isinstance(getattr(tracer, "__self__", 0), _Call))
+        release_running(
+            sys._getframe(), lambda tracer: isinstance(getattr(tracer, "__self__", 0), _RunningFrame)
+        )
         return followed
 
     @contextmanager
@@ -150,7 +152,7 @@ class LineFollower:
             self._in_setup = False
             self.listener.on_pause(False)
 
-    def _enter(self, frame: FrameType, role: Role, phase: Phase | None) -> _Call:
+    def _enter(self, frame: FrameType, role: Role, phase: Phase | None) -> _RunningFrame:
         caller = self.current
         if caller is None:
             scope = Scope(frame.f_code, (), "", phase or "forward", False)
@@ -170,17 +172,17 @@ class LineFollower:
                 is_nested = outer.is_nested or role is not Role.FOLLOWED
                 outer.callees[key] = Scope(frame.f_code, callers, module, phase or inherited, is_nested)
             scope = outer.callees[key]
-        self.current = _Call(self, scope, caller, frame.f_lineno or 0, role is Role.FOLLOWED)
+        self.current = _RunningFrame(self, scope, caller, frame.f_lineno or 0, role is Role.FOLLOWED)
         return self.current
 
 
-class _Call:
+class _RunningFrame:
     """One running frame. It holds no reference to the frame, which would keep its tensors alive."""
 
     __slots__ = ("caller", "follower", "is_followed", "line", "operands", "scope")
 
     def __init__(
-        self, follower: LineFollower, scope: Scope, caller: _Call | None, line: int, is_followed: bool
+        self, follower: LineFollower, scope: Scope, caller: _RunningFrame | None, line: int, is_followed: bool
     ) -> None:
         self.follower = follower
         self.scope = scope

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from torchtidy import compat
-from torchtidy.capture.introductions import Introductions
+from torchtidy.capture.backward import around_backward
 from torchtidy.capture.lines import LineFollower
 from torchtidy.capture.observer import Observer
-from torchtidy.capture.patches import wrapped
 from torchtidy.capture.signals import pass_on_if_the_users
+from torchtidy.capture.tensor_notes import TensorNotes
 from torchtidy.errors import one_line
 from torchtidy.graph.ops import PassStart, Phase
 from torchtidy.graph.recording.assemble import Recording, read_recording
@@ -46,7 +46,7 @@ class Recorder:
         self._observer = observer
         self._start = self._end = observer.position
         self._follower = LineFollower(self)
-        self._introductions = Introductions(self._mark)
+        self._tensors = TensorNotes(self._mark)
         self._undo = ExitStack()
         self._thread = threading.get_ident()
         self._notes: list[Note] = []
@@ -56,10 +56,10 @@ class Recorder:
 
     def prepare(self, tensors: Sequence[torch.Tensor]) -> None:
         """Start the observer, and tell it what matters about the tensors that exist already."""
-        self._undo.enter_context(wrapped(*compat.AUTOGRAD_ENGINE, self._run_backward))
-        self._undo.callback(self._introductions.forget)
+        self._undo.enter_context(around_backward(self._run_backward))
+        self._undo.callback(self._tensors.forget)
         self._undo.enter_context(self._observer.observing())
-        self._introductions.existing(tensors)
+        self._tensors.existing(tensors)
 
     def start(self) -> None:
         self._follower.start()
@@ -70,7 +70,7 @@ class Recorder:
                 self.saw_every_line = self._follower.stop()
                 if self._last is not None:  # so that the last op's autograd nodes are counted
                     self._mark(self._last._replace(sequence=compat.next_autograd_sequence()))
-                self._introductions.gradients()  # those that were assigned since backward
+                self._tensors.gradients()  # those that were assigned since backward
         self._end = self._observer.position
 
     def abandon_in_child(self) -> None:
@@ -108,7 +108,7 @@ class Recorder:
     def on_module(self, module: torch.nn.Module, *, outermost: bool) -> str:
         if outermost:
             self._on_outermost_module(module)
-        return self._introductions.module(module)
+        return self._tensors.module(module)
 
     def on_pause(self, is_paused: bool) -> None:
         compat.observe_this_thread(not is_paused)
@@ -128,7 +128,7 @@ class Recorder:
                 return run(*args, **kwargs)
         # The profiler's trace has the nodes that run in this range.
         try:
-            start = PassStart(self._introductions.without_gradient(), compat.only_accumulates(args, kwargs))
+            start = PassStart(self._tensors.without_gradient(), compat.only_accumulates(args, kwargs))
         except Exception as error:
             self.on_fault(error)
             return run(*args, **kwargs)
@@ -141,7 +141,7 @@ class Recorder:
             finally:
                 compat.close_range(opened)
         try:
-            self._introductions.gradients()
+            self._tensors.gradients()
         except Exception as error:
             self.on_fault(error)
         return result

@@ -18,6 +18,7 @@ import torch
 from torch.autograd.profiler import record_function
 
 from torchtidy import compat
+from torchtidy.capture.backward import around_backward
 from torchtidy.capture.heap import instances_of
 from torchtidy.capture.loops import Block
 from torchtidy.capture.patches import wrapped
@@ -82,7 +83,7 @@ class StepDetector:
         self._thread = threading.get_ident()
         self._undo.enter_context(wrapped(record_function, "__enter__", self._enter_range))
         self._undo.enter_context(wrapped(record_function, "__exit__", self._exit_range))
-        self._undo.enter_context(wrapped(*compat.AUTOGRAD_ENGINE, self._run_backward))
+        self._undo.enter_context(around_backward(self._run_backward))
 
     def settle(self) -> None:
         """No more steps are wanted, unless a better signal comes."""

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from torchtidy import compat
+from torchtidy.capture.backward import around_backward
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.probes.compile import CompileProbe
 from torchtidy.capture.probes.heap import describe_heap
@@ -45,7 +46,7 @@ class Probes:
             self._facts.cores = available_cores()
             self._compiler.listen()
             self._undo.callback(self._compiler.stop_listening)
-            self._undo.enter_context(wrapped(*compat.AUTOGRAD_ENGINE, self._backward))
+            self._undo.enter_context(around_backward(self._backward))
             gc.callbacks.append(self._on_collection)
             self._undo.callback(gc.callbacks.remove, self._on_collection)
             for owner, name in compat.loader_fetch_methods():

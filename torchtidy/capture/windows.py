@@ -1,4 +1,4 @@
-"""Starts and stops the profiler and the recorder, and keeps the stretches that are worth reading."""
+"""Starts and stops the profiler and the recorder, and keeps the windows that are worth reading."""
 
 import os
 import shutil
@@ -29,8 +29,8 @@ _OTHER_PROFILER = (
 
 
 @dataclass(eq=False)
-class Take:
-    """One stretch of the run under the profiler."""
+class Window:
+    """Consecutive steps under one session of the profiler."""
 
     kineto: KinetoSession
     recorder: Recorder | None
@@ -40,7 +40,7 @@ class Take:
     cut_off: str | None = None  # why
 
 
-class Takes:
+class Windows:
     def __init__(
         self,
         *,
@@ -48,8 +48,8 @@ class Takes:
         before_stopping: Callable[[], None],
         warn: Callable[[str], None],
     ) -> None:
-        self.current: Take | None = None
-        self.kept: list[Take] = []
+        self.current: Window | None = None
+        self.kept: list[Window] = []
         self.folder = ""
         self.may_profile = True
         self._may_record = True
@@ -79,7 +79,7 @@ class Takes:
             yield
 
     def begin(self, step: int, *, record: bool) -> None:
-        # A compiled call's range cannot be ended early, and would write to the freed events of the last take.
+        # A compiled call's range cannot be ended early, and would write to the last window's freed events.
         if not self.may_profile or self._ended_in_compiled_call:
             return
         found = instances_of(torch.Tensor, torch.profiler.profile) if record else []
@@ -88,16 +88,18 @@ class Takes:
             self.stand_back()
             return
         self.export()
-        take = self.current = Take(KinetoSession(), None, is_entry=step == 0)
+        window = self.current = Window(KinetoSession(), None, is_entry=step == 0)
         with filtered_stderr():
             if record and self._may_record:
-                self._prepare_recorder(take, [each for each in found if issubclass(type(each), torch.Tensor)])
+                self._prepare_recorder(
+                    window, [each for each in found if issubclass(type(each), torch.Tensor)]
+                )
             self._is_starting = True
-            take.kineto.start()
+            window.kineto.start()
             self._is_starting = False
-        take.kineto.begin_step(step)
-        if take.recorder is not None:
-            take.recorder.start()
+        window.kineto.begin_step(step)
+        if window.recorder is not None:
+            window.recorder.start()
 
     def end_step(self) -> None:
         self._ended_in_compiled_call = False
@@ -106,36 +108,36 @@ class Takes:
             self.current.steps += 1
 
     def end(self) -> None:
-        take, self.current = self.current, None
-        if take is None:
+        window, self.current = self.current, None
+        if window is None:
             return
         with filtered_stderr(), ExitStack() as stopping:
-            stopping.callback(take.kineto.stop)
+            stopping.callback(window.kineto.stop)
             stopping.callback(self._before_stopping)
-            if take.recorder is not None:
-                stopping.callback(take.recorder.stop)
-        self._ended_in_compiled_call = not take.cut_off and is_in_compiled_call(sys._getframe())
-        candidates = [*self.kept, take]
-        if take.steps and not take.is_entry:
+            if window.recorder is not None:
+                stopping.callback(window.recorder.stop)
+        self._ended_in_compiled_call = not window.cut_off and is_in_compiled_call(sys._getframe())
+        candidates = [*self.kept, window]
+        if window.steps and not window.is_entry:
             self.kept = [kept for kept in self.kept if not (kept.is_superseded or kept.is_entry)]
-        elif take.cut_off:  # one such is enough, and each can be large
+        elif window.cut_off:  # one such is enough, and each can be large
             self.kept = [kept for kept in self.kept if not kept.cut_off]
-        if take.steps or take.is_entry or take.cut_off:
-            self.kept.append(take)
+        if window.steps or window.is_entry or window.cut_off:
+            self.kept.append(window)
         for candidate in candidates:
             if candidate not in self.kept:
                 candidate.kineto.drop()
 
     def export(self) -> None:
         """Due before another profiler starts: Kineto exports device times by the newest one's clock."""
-        for take in self.kept:
-            take.kineto.export(self.folder)
+        for window in self.kept:
+            window.kineto.export(self.folder)
 
     def supersede(self) -> None:
         """What has been captured is kept only until there is something new."""
         self.end()
-        for take in self.kept:
-            take.is_superseded = not take.is_entry
+        for window in self.kept:
+            window.is_superseded = not window.is_entry
 
     def stand_back(self) -> None:
         self._warn(_OTHER_PROFILER)
@@ -153,24 +155,24 @@ class Takes:
             self._observer.count_pause(change)
 
     def abandon_in_child(self) -> None:
-        take, self.current = self.current, None
+        window, self.current = self.current, None
         observer, self._observer = self._observer, None
         if observer is not None:
             observer.abandon_in_child()
-        if take is not None:
-            if take.recorder is not None:
-                take.recorder.abandon_in_child()
+        if window is not None:
+            if window.recorder is not None:
+                window.recorder.abandon_in_child()
             compat.observe_this_thread(False)
 
-    def _prepare_recorder(self, take: Take, tensors: list[torch.Tensor]) -> None:
+    def _prepare_recorder(self, window: Window, tensors: list[torch.Tensor]) -> None:
         try:
             self._observer = self._observer or Observer(self.folder)
-            take.recorder = self._make_recorder(self._observer)
-            take.recorder.prepare(tensors)
+            window.recorder = self._make_recorder(self._observer)
+            window.recorder.prepare(tensors)
         except CannotObserve as refusal:
-            if take.recorder is not None:
-                take.recorder.stop()
-            take.recorder, self._may_record = None, False
+            if window.recorder is not None:
+                window.recorder.stop()
+            window.recorder, self._may_record = None, False
             self._warn(str(refusal))
 
     def _remove_observer(self) -> None:

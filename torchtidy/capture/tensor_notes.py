@@ -16,7 +16,7 @@ from torchtidy.source.places import is_library
 _MOST_TENSORS = 20_000
 
 
-class Introductions:
+class TensorNotes:
     def __init__(self, mark: Callable[[Known, torch.Tensor], None]) -> None:
         self._mark = mark
         self._paths: dict[int, tuple[ref[torch.nn.Module], str]] = {}
@@ -33,7 +33,7 @@ class Introductions:
                     "that another thread uses."
                 )
             for tensor in [*filter(_is_remarkable, tensors)][:_MOST_TENSORS]:
-                self._introduce(tensor)
+                self._note(tensor)
                 if isinstance(tensor, torch.nn.Parameter):
                     self._parameters.append(tensor)
                 elif _is_trained(tensor):
@@ -49,9 +49,9 @@ class Introductions:
             self._paths.update({id(each): (ref(each), path or type(root).__name__) for path, each in named})
             with compat.without_torch_function():
                 for name, parameter in torch.nn.Module.named_parameters(root):
-                    self._introduce(parameter, name=name)
+                    self._note(parameter, name=name)
                 for name, buffer in torch.nn.Module.named_buffers(root):
-                    self._introduce(buffer, name=name, is_buffer=True)
+                    self._note(buffer, name=name, is_buffer=True)
         return self._paths[id(root)][1]
 
     def gradients(self) -> None:
@@ -73,7 +73,7 @@ class Introductions:
             id(each): each for each in (*self._parameters, *self._leaves.values(), *owned) if each.is_leaf
         }
 
-    def _introduce(self, tensor: torch.Tensor, *, name: str = "", is_buffer: bool = False) -> None:
+    def _note(self, tensor: torch.Tensor, *, name: str = "", is_buffer: bool = False) -> None:
         if not _is_describable(tensor):
             return
         is_parameter = _is_trained(tensor)
