@@ -19,6 +19,7 @@ _SUBJECTS = {
     "dynamo_tracer": "optimize",
     "frames": "placing ops in the source",
     "fx": "rewriting FX graphs",
+    "isolation": "measuring beside the running program",
     "loading": "watching DataLoaders",
     "modules": "following modules",
     "profiler": "recording a step",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from torchtidy.compat.dynamo_tracer import *  # noqa: F403
     from torchtidy.compat.frames import *  # noqa: F403
     from torchtidy.compat.fx import *  # noqa: F403
+    from torchtidy.compat.isolation import *  # noqa: F403
     from torchtidy.compat.loading import *  # noqa: F403
     from torchtidy.compat.modules import *  # noqa: F403
     from torchtidy.compat.profiler import *  # noqa: F403

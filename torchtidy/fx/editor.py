@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch.fx.node import map_aggregate
 
 from torchtidy.fx.base import Declined
@@ -17,6 +16,7 @@ from torchtidy.fx.metadata import NoMetadata, is_symbolic, leaves, size_of
 from torchtidy.fx.substitution import Sharing, Substitution
 from torchtidy.graph.layout import dense_strides, has_strides
 from torchtidy.graph.ops import Op, Value
+from torchtidy.measure.sandbox import sandbox
 
 
 class Editor:
@@ -87,7 +87,7 @@ class Editor:
         if any(op.random for op in ops) or any(value.is_number for value in read):
             raise Declined("the value is not a constant")
         mode = self.edits.modes.get(ops[-1]) or self._lifted.modes[ops[-1]]
-        with torch.inference_mode(False), mode._replace(grad=False).entered():
+        with sandbox("cpu"), mode._replace(grad=False).entered():
             tensors = as_function(ops, read, values)(
                 *(sample(self._lifted.metadata, value) for value in read)
             )

@@ -15,6 +15,7 @@ from torchtidy.fx.lower import as_function
 from torchtidy.fx.metadata import Metadata, is_symbolic
 from torchtidy.fx.modes import Mode
 from torchtidy.graph.ops import Op, Value
+from torchtidy.measure.sandbox import sandbox
 
 _REQUIRED_GAIN = 1.05
 _CLEAR_RATIO = 1.5  # a difference this large needs no more rounds
@@ -32,7 +33,8 @@ def require_faster(lifted: Lifted, edits: Edits, mode: Mode) -> str:
         raise Declined("it can be slower, and cannot be timed on the meta device")
     if any(op.random for ops, _ in sides for op in ops):
         raise Declined("it can be slower, and timing it would draw random numbers")
-    with torch.inference_mode(False), mode.entered():
+    device = next((value.device for value in results if value.device not in ("", "cpu")), "cpu")
+    with sandbox(device), mode.entered():
         try:
             old_s, new_s = _best_times([_runner(lifted.metadata, *side) for side in sides])
         except RuntimeError as error:

@@ -85,7 +85,7 @@ def rewrite(
     if not isinstance(example_inputs, (list, tuple)):
         raise TorchtidyError(f"example_inputs must be a list or tuple, not {type(example_inputs).__name__}")
     chosen = select_passes(only, disable)
-    with compat.without_dispatch_modes():
+    with compat.without_callers_hooks():
         integers = {} if _is_guarded(gm) else integer_attributes(gm)
         result = _Rewriter(with_integers(gm, integers), example_inputs, exact, allow_random).run(chosen)
     if not result.modified:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+from torchtidy.measure.random_streams import forked, random_state
+
 
 @dataclass
 class Observation:
@@ -16,7 +18,7 @@ class Observation:
     outputs: list[Any]
     inputs: list[Any]  # after the call
     gradients: list[torch.Tensor | None]
-    random_state: torch.Tensor
+    random_state: torch.Tensor  # of the CPU and the devices
 
     def shared_memory(self) -> set[tuple[str, str]]:
         named = {f"input {n}": given for n, given in enumerate(self.inputs)}
@@ -40,13 +42,14 @@ def observe(
         copies = [
             _copy(root, keep_grad=True) if getattr(root, "requires_grad", False) else root for root in roots
         ]
-    devices = {given.device.index or 0 for given in copies if torch.is_tensor(given) and given.is_cuda}
+    devices = {given.device for given in (*copies, *parameters) if torch.is_tensor(given)}
+    devices |= _device_in_use()
     outputs: list[Any] = []
-    with torch.random.fork_rng(devices):
+    with forked(devices):
         map_aggregate(function(*copies), outputs.append)
-        random_state = torch.get_rng_state()
+        state = random_state(devices)
     sources = [tensor for tensor in (*roots, *parameters) if getattr(tensor, "requires_grad", False)]
-    return Observation(outputs, copies, _gradients(outputs, sources), random_state)
+    return Observation(outputs, copies, _gradients(outputs, sources), state)
 
 
 def difference(
@@ -85,6 +88,11 @@ def tensor_difference(expected: Any, actual: Any, *, exact: bool = False) -> str
     except AssertionError as error:
         return " ".join(str(error).split())
     return None
+
+
+def _device_in_use() -> set[torch.device]:
+    """A function can draw on a GPU that none of its inputs is on."""
+    return {torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_initialized() else set()
 
 
 def _memory_difference(expected: Observation, actual: Observation) -> str | None:

@@ -1,6 +1,7 @@
 """Running our own tensor code inside the user's process, without either side noticing the other."""
 
 import random
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,20 +9,22 @@ from pathlib import Path
 
 import torch
 
+from torchtidy import compat
+from torchtidy.measure.random_streams import own_streams
+
 
 @contextmanager
 def sandbox(device: str, threads: int | None = None) -> Iterator[None]:
-    """Plain eager mode and a fixed seed. The user's modes, threads and random state return afterwards."""
-    where = torch.device(device)
-    with ExitStack() as stack:
+    """Plain eager mode with random streams of our own, unseen by the caller's hooks and modes."""
+    with compat.without_callers_hooks(), ExitStack() as stack:
+        where = torch.device(device)
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        torch.default_generator.manual_seed(0)
+        stack.enter_context(own_streams())
+        if threading.active_count() == 1:  # a pack's trial may seed these, or draw from Python's
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
         if where.type not in ("cpu", "meta"):
-            backend = torch.get_device_module(where)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(where), where)
             stack.enter_context(torch.autocast(where.type, enabled=False))
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(torch.inference_mode(False))
