@@ -1,6 +1,7 @@
 """The schedule, and what counts as a step."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -117,6 +118,21 @@ def test_an_optimizer_with_a_closure_marks_steps():
             learner.optimizer.step(learner.accumulate)
     assert_each_step_has(prof.run(), "linear", 1)
     assert prof.run().graph.named("linear")[0].phase == "forward"
+
+
+@pytest.mark.parametrize("wrap", [partial, torch.enable_grad(), lambda function: function])
+def test_a_closure_is_forward_whatever_the_optimizer_calls_it(wrap):
+    class Descent(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, objective):
+            with torch.enable_grad():
+                objective()
+            learner.model.weight.sub_(learner.model.weight.grad)
+
+    learner = Learner()
+    optimizer = Descent(learner.model.parameters(), {})
+    graph = profiled(lambda: optimizer.step(objective=wrap(learner.accumulate)), steps=2).run().graph
+    assert [op.phase for op in graph.named("linear", "sub_")] == ["forward", "optimizer"]
 
 
 @pytest.mark.parametrize("inner", [2, 13])

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import linecache
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType
+from functools import partial
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -24,6 +25,7 @@ from torchtidy.capture.tracing import (
 )
 from torchtidy.graph.ops import Phase
 from torchtidy.graph.recording.notes import Operands
+from torchtidy.source.parsed import pin_source
 from torchtidy.source.places import Frame, Site, is_framework
 
 
@@ -75,6 +77,7 @@ class LineFollower:
         self._hook = TraceHook(self._on_call)
         self._roles: dict[int, tuple[Role, Phase | None, CodeType]] = {}
         self._arithmetic: dict[tuple[int, int], SourceLine | None] = {}
+        self._closures: set[int] = set()  # the code that optimizers were given to call, by id
         self._in_setup = False
 
     def start(self) -> None:
@@ -122,6 +125,8 @@ class LineFollower:
         code = frame.f_code
         if id(code) not in self._roles:
             self._roles[id(code)] = (*role_of(frame), code)
+            if self._roles[id(code)][0] is Role.FOLLOWED and not is_framework(code.co_filename):
+                pin_source(code)
         return self._roles[id(code)]
 
     @compat.hide_from_dynamo
@@ -154,6 +159,8 @@ class LineFollower:
 
     def _enter(self, frame: FrameType, role: Role, phase: Phase | None) -> _RunningFrame:
         caller = self.current
+        if phase == "optimizer":
+            self._closures.update(map(id, _closures_given_to(frame)))
         if caller is None:
             scope = Scope(frame.f_code, (), "", phase or "forward", False)
         else:
@@ -168,7 +175,8 @@ class LineFollower:
                 if role is Role.COMPILED_CALL:  # marks where Dynamo takes over
                     code = frame.f_code
                     callers = (Frame(code.co_filename, code.co_firstlineno, code.co_name), *callers)
-                inherited = "forward" if _calls_closure(outer, line) else outer.phase
+                # Lightning and L-BFGS run forward and backward from inside the optimizer's step.
+                inherited = "forward" if id(frame.f_code) in self._closures else outer.phase
                 is_nested = outer.is_nested or role is not Role.FOLLOWED
                 outer.callees[key] = Scope(frame.f_code, callers, module, phase or inherited, is_nested)
             scope = outer.callees[key]
@@ -218,6 +226,15 @@ class _RunningFrame:
             self.follower.listener.on_line(site, self.scope.phase, self.operands)
 
 
-def _calls_closure(scope: Scope, line: int) -> bool:
-    """Lightning and L-BFGS run forward and backward from inside the optimizer's step."""
-    return scope.phase == "optimizer" and "closure(" in linecache.getline(scope.code.co_filename, line)
+def _closures_given_to(step: FrameType) -> Iterator[CodeType]:
+    """The code of each callable among the arguments of an optimizer's `step`."""
+    variables = variables_of(step)
+    if not {"args", "kwargs"}.issubset(step.f_code.co_varnames):
+        return
+    for given in (*variables.get("args", ())[1:], *variables.get("kwargs", {}).values()):
+        while isinstance(given, (partial, MethodType)):
+            given = given.func if isinstance(given, partial) else given.__func__
+        if not isinstance(given, FunctionType):
+            given = inspect.getattr_static(type(given), "__call__", None)
+        if isinstance(given, FunctionType) and (code := getattr(inspect.unwrap(given), "__code__", None)):
+            yield code

@@ -5,14 +5,11 @@ Nothing of the user's is run: only literals, variables, stored attributes, sizes
 
 import ast
 import inspect
-import linecache
 import math
 import operator
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import lru_cache
 from itertools import pairwise
 from types import BuiltinFunctionType, CodeType
 from typing import Any, NamedTuple
@@ -22,6 +19,7 @@ import torch
 
 from torchtidy import compat
 from torchtidy.graph.recording.notes import ARITHMETIC, Number, Operands
+from torchtidy.source.parsed import SourceFile, source_of
 
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -33,7 +31,6 @@ _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
     ast.Pow: operator.pow,
 }
 _KINDS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-_MAY_HOLD_ARITHMETIC = re.compile(r"[-+*/(]")
 _SCOPES = {
     ast.Lambda: "<lambda>",
     ast.GeneratorExp: "<genexpr>",
@@ -61,9 +58,7 @@ class SourceLine(NamedTuple):
 
 def source_line(code: CodeType, line: int) -> SourceLine | None:
     """None where the line has no arithmetic."""
-    if not _MAY_HOLD_ARITHMETIC.search(linecache.getline(code.co_filename, line)):
-        return None
-    lines = _index("".join(linecache.getlines(code.co_filename)))
+    lines = source_of(code.co_filename).shared(_index)
     found = lines.get((line, code.co_name if code.co_name in _SCOPES.values() else ""))
     return found if found is not None and found.operations else None
 
@@ -80,13 +75,9 @@ def operands(line: SourceLine, variables: Mapping[str, Any]) -> Operands:
     return found
 
 
-@lru_cache(maxsize=64)
-def _index(source: str) -> dict[tuple[int, str], SourceLine]:
+def _index(source: SourceFile) -> dict[tuple[int, str], SourceLine]:
     lines: dict[tuple[int, str], SourceLine] = defaultdict(lambda: SourceLine([], set()))
-    try:
-        pending: list[tuple[ast.AST, str]] = [(ast.parse(source), "")]
-    except (SyntaxError, ValueError):  # a notebook cell with magics
-        return {}
+    pending: list[tuple[ast.AST, str]] = [(source.tree, "")]
     # Parents come first and their last children next, which is the order of running, backwards.
     while pending:
         node, scope = pending.pop()
