@@ -1,11 +1,12 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from torchtidy.costs.timeline import critical_s
 from torchtidy.costs.work import Work
 from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
@@ -79,7 +80,7 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
             fix=_fix(ops[0].name),
             ops=ops,
             count=len(ops),
-            trial="torchtidy.estimate.trials.bias_removal",
+            trial=_trial,
         )
         events = [run.trace.event(row) for op in ops for row in op.events]
         norm_events = [run.trace.event(row) for op in ops for row in cancelled[op][0].events]
@@ -165,3 +166,47 @@ def _with_saving(run: Run, match: Match, layers: list[Event], norms: list[Event]
         match.bound_s = cost_s * _SHARE_OF_NORM
         match.basis = "two passes over the activations, at the rate of the norm's"
     return match
+
+
+def _trial(run: Run, match: Match) -> Trial:
+    """Convolutions with their bias and without, forward and backward."""
+    pairs = [_with_and_without(op) for op in match.ops]
+
+    def each(side: int) -> None:
+        for pair in pairs:
+            pair[side]()
+
+    return Trial(
+        before=lambda: each(0),
+        after=lambda: each(1),
+        device=match.ops[0].output.device,
+        basis=f"{len(pairs)} layers of the recorded shapes, with a bias and without",
+    )
+
+
+def _with_and_without(op: Op) -> tuple[Callable[[], None], Callable[[], None]]:
+    import torch
+
+    from torchtidy.measure.stand_ins import make_tensor
+
+    layer = getattr(getattr(torch.ops.aten, op.name), op.overload)
+    arguments = {
+        name: make_tensor(given).requires_grad_(given.requires_grad) if isinstance(given, Value) else given
+        for name, given in op.args.items()
+    }
+    upstream = make_tensor(op.output)
+    # The input's gradient costs the same either way, and would only add noise.
+    arguments["input"] = arguments["input"].detach()
+
+    def call(**changed: None) -> None:
+        given = {**arguments, **changed}
+        mixed = getattr(torch, op.autocast) if op.autocast else None
+        with torch.autocast(upstream.device.type, mixed, enabled=mixed is not None):
+            result = layer(*given.values())
+        if op.backward and result.requires_grad:
+            leaves = [
+                each for each in given.values() if isinstance(each, torch.Tensor) and each.requires_grad
+            ]
+            torch.autograd.grad(result, leaves, upstream)
+
+    return call, lambda: call(bias=None)

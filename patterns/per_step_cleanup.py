@@ -1,3 +1,4 @@
+import gc
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -6,6 +7,7 @@ from statistics import median
 import numpy as np
 
 from torchtidy.costs.timeline import breakdown, critical_s
+from torchtidy.measure.trial import Trial
 from torchtidy.model.facts import Facts
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
@@ -101,9 +103,7 @@ class PerStepCleanup(Pattern):
                 site=calls.site,
                 count=per_step,
                 evidence="likely" if run.facts is None else "proven",
-                trial="torchtidy.estimate.trials.collection"
-                if calls.name == _COLLECT and not run.trace.kernel_count
-                else None,
+                trial=_trial if calls.name == _COLLECT and not run.trace.kernel_count else None,
                 modelled_s=saving_s,
                 basis=basis,
             )
@@ -137,3 +137,15 @@ def _traced_calls(run: Run) -> list[_Calls]:
         calls.steps.append(int(starts.searchsorted(frames.start[row], side="right")))
         calls.took_s.append(int(frames.duration[row]) / 1e9)
     return list(found.values())
+
+
+def _trial(run: Run, match: Match) -> Trial:
+    """A full garbage collection, against none."""
+    return Trial(
+        before=gc.collect,
+        after=lambda: None,
+        device="cpu",
+        basis="the run's own collections, against none",
+        per_step=match.count or 1,
+        observed_s=match.modelled_s,  # the heap now holds the capture too
+    )

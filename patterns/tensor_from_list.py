@@ -3,20 +3,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 from statistics import median
+from typing import Any
 
 import numpy as np
 
 from torchtidy.costs.timeline import Change, saving_s
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules import Rule, Trial
 from torchtidy.rules.negligible import is_negligible
-from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Frame
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.trace import Event
 
 _FEWEST_NUMBERS = 2048
 _FEWEST_TENSORS = 16
+_MOST_NUMBERS_TIMED = 200_000
 # Converting one number takes some 50 ns. Under this much, the gap holds a bulk copy or nothing.
 _LEAST_NS_PER_NUMBER = 8
 _FROM_ARRAYS = (
@@ -65,7 +67,7 @@ class Conversion:
         return self.filled_at - self.allocation.end
 
 
-class TensorFromList(Pattern):
+class TensorFromList(Rule[list[Conversion]]):
     """`torch.tensor` is given a list of arrays or of tensors.
 
     ## Why it is slow
@@ -94,41 +96,72 @@ class TensorFromList(Pattern):
     title = "Tensor built from a list, number by number"
     explains = ("scalar-reads", "host-sync", "rebuilt-constant")
 
-    def check(self, run: Run) -> Iterator[Match]:
+    def find_in_run(self, run: Run) -> list[list[Conversion]]:
         by_line = defaultdict(list)
         for conversion in _conversions(run):
             by_line[run.site_of(conversion.lift).statement, bool(conversion.reads)].append(conversion)
-        for found in _neighbours_joined(by_line):
-            of_tensors = bool(found[0].reads)
-            if len({each.lift.step for each in found}) < run.step_count / 2:
-                continue
-            if is_negligible(run, filling_s := _filling_s(run, found)):
-                continue
-            largest = max(found, key=lambda conversion: prod(conversion.shape))
-            what = "tensors, reading each" if of_tensors else "rows, converting each number"
-            last_step = [each for each in found if each.lift.step == largest.lift.step]
-            site = run.site_of(largest.lift)
-            lines = {
-                at.line
-                for each in last_step
-                if (at := run.site_of(each.lift).statement) not in (None, site.statement)
-            }
-            also = f" Line {', '.join(map(str, sorted(lines)))} does the same." if lines else ""
-            yield Match(
-                message=f"A {'×'.join(map(str, largest.shape))} tensor is built from a list of {what} "
-                f"on its own.{also}",
-                fix=_FROM_TENSORS.format(largest.join)
-                if of_tensors
-                else _FROM_ARRAYS.format(largest.numpy_type),
-                events=[event for each in found for event in (each.allocation, *each.reads, each.lift)],
-                site=site,
-                count=len(found) / run.step_count,
-                evidence="likely" if run.graph is None else "proven",
-                trial="torchtidy.estimate.trials.list_conversion",
-                details=last_step,
-                modelled_s=filling_s,
-                basis="the time between allocating the tensor and having filled it",
+        return _neighbours_joined(by_line)
+
+    def describe(self, found: list[Conversion], run: Run) -> Match | None:
+        if len({each.lift.step for each in found}) < run.step_count / 2:
+            return None
+        if is_negligible(run, filling_s := _filling_s(run, found)):
+            return None
+        largest, in_its_step = _largest(found)
+        what = "tensors, reading each" if largest.reads else "rows, converting each number"
+        site = run.site_of(largest.lift)
+        places = (run.site_of(each.lift).statement for each in in_its_step)
+        lines = {at.line for at in places if at and at != site.statement}
+        also = f" Line {', '.join(map(str, sorted(lines)))} does the same." if lines else ""
+        return Match(
+            message=f"A {'×'.join(map(str, largest.shape))} tensor is built from a list of {what} "
+            f"on its own.{also}",
+            fix=_FROM_TENSORS.format(largest.join)
+            if largest.reads
+            else _FROM_ARRAYS.format(largest.numpy_type),
+            events=[event for each in found for event in (each.allocation, *each.reads, each.lift)],
+            site=site,
+            count=len(found) / run.step_count,
+            evidence="likely" if run.graph is None else "proven",
+            modelled_s=filling_s,
+            basis="the time between allocating the tensor and having filled it",
+        )
+
+    def trial(self, found: list[Conversion], run: Run) -> Trial:
+        import torch
+
+        largest, in_its_step = _largest(found)
+        lift = run.op_of(largest.lift)
+        dtype = lift.output.dtype if lift is not None else "float32"
+        count, *row = largest.shape
+        in_step = sum(prod(conversion.shape) for conversion in in_its_step)
+        if largest.reads:
+            read = run.op_of(largest.reads[0])
+            device = read.inputs[0].device if read is not None else "cpu"
+            shape = (count * prod(row), 1) if largest.join == "cat" else (count * prod(row),)
+            tensors = list(torch.ones(shape, dtype=getattr(torch, dtype), device=device))
+            return Trial(
+                before=lambda: torch.tensor(tensors),
+                after=lambda: getattr(torch, largest.join)(tensors).detach(),
+                device=device,
+                basis=f"torch.tensor over {len(tensors):,} tensors, against torch.{largest.join}",
+                per_step=in_step / len(tensors),
             )
+        count = min(count, max(_MOST_NUMBERS_TIMED // prod(row), 1))
+        arrays: list[Any] = [np.ones(row, largest.numpy_type) for _ in range(count)]
+        return Trial(
+            before=lambda: torch.tensor(arrays),
+            after=lambda: torch.from_numpy(np.array(arrays)),
+            device="cpu",
+            basis=f"torch.tensor over {count:,} arrays of the recorded shape, against np.array",
+            per_step=in_step / (count * prod(row)),
+        )
+
+
+def _largest(found: list[Conversion]) -> tuple[Conversion, list[Conversion]]:
+    """The largest conversion, and all those of its step."""
+    largest = max(found, key=lambda conversion: prod(conversion.shape))
+    return largest, [each for each in found if each.lift.step == largest.lift.step]
 
 
 def _neighbours_joined(by_line: dict[tuple[Frame | None, bool], list[Conversion]]) -> list[list[Conversion]]:

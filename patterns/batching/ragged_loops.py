@@ -51,8 +51,7 @@ class RaggedLoop:
             count=self.count,
             modelled_s=overhead_s(self.ops, graph),
             basis=BASIS,
-            trial="torchtidy.patterns.batching.trial",
-            details=HandEdit(scattered=self.source) if self.is_pooling else HandEdit(padded=self.cuts),
+            trial=(HandEdit(scattered=self.source) if self.is_pooling else HandEdit(padded=self.cuts)).trial,
             unreachable="the pieces differ in size",
         )
 

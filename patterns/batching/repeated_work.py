@@ -10,7 +10,9 @@ from typing import Any
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.pieces import READS
 from torchtidy.graph.regions import in_order, is_view
+from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
+from torchtidy.model.run import Run
 from torchtidy.source.places import Frame, source_lines
 
 from .lanes.code import batched_code
@@ -38,12 +40,17 @@ _FEWEST_LANES = {"loop": 4, "chunks": 4, "linears": 5}
 
 @dataclass
 class HandEdit:
-    """Where the advised edit goes further than the pass, for the trial `batched_by_hand`."""
+    """Where the advised edit goes further than the pass."""
 
     stacked: list[tuple[Value, ...]] = field(default_factory=list)  # parameters that become one
     padded: list[Op] = field(default_factory=list)  # cuts to many lengths, which a mask replaces
     widened: UnevenLinears | None = None  # layers that become one wide layer
     scattered: Value | None = None  # a tensor whose segments one `index_add` reduces
+
+    def trial(self, run: Run, match: Match) -> Trial:
+        from .trial import build
+
+        return build(self, run, match)
 
 
 def worth_batching(graph: Graph, kind: Kind) -> Iterator[Lanes]:
@@ -75,8 +82,7 @@ def match_of(
         "safety": "changes-training" if is_random else "exact" if all(map(is_exact, group)) else "close",
         "modelled_s": sum(lane_cost(lanes).saving_s for lanes in group),
         "basis": BASIS,
-        "trial": "torchtidy.patterns.batching.trial" if is_random else None,
-        "details": HandEdit(),
+        "trial": HandEdit().trial if is_random else None,
         "unreachable": graph_break(ops, group[0].like.graph),
     }
     return Match(message=message, fix=fix, ops=ops, **{**defaults, **fields})

@@ -1,5 +1,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,6 +9,7 @@ from torchtidy.costs.timeline import Change, removing, saving_s
 from torchtidy.graph.likeness import Likeness
 from torchtidy.graph.ops import Graph
 from torchtidy.graph.regions import describe
+from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.negligible import is_negligible
@@ -66,11 +68,16 @@ class ScalarReads(Pattern):
                 site=group.reads[0].op.site,
                 count=len(group.reads),
                 safety="close" if any(read.steps for read in group.reads) else "exact",
-                trial="torchtidy.patterns.batching.tolist_trial",
-                details=group,
+                trial=partial(_trial, group),
                 bound_s=_loop_s(run, [row for op in group.ops for row in op.events]),
                 basis=_BASIS,
             )
+
+
+def _trial(group: ElementReads, run: Run, match: Match) -> Trial:
+    from .tolist_trial import build
+
+    return build(group, run, match)
 
 
 def _loop_s(run: Run, rows: ArrayLike) -> float:

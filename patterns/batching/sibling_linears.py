@@ -85,8 +85,7 @@ class SiblingLinears(Pattern):
                 site=first.site,
                 count=sum(len(each.ops) for each in lanes.linears),
                 modelled_s=lane_cost(lanes).overhead_s,
-                trial="torchtidy.patterns.batching.trial",
-                details=HandEdit(stacked=stacked),
+                trial=HandEdit(stacked=stacked).trial,
             )
 
 
@@ -103,7 +102,6 @@ def _uneven(group: UnevenLinears, graph: Graph) -> Match:
         count=len(widths),
         modelled_s=group.cost.overhead_s,
         basis=BASIS,
-        trial="torchtidy.patterns.batching.trial",
-        details=HandEdit(stacked=group.parameters, widened=group),
+        trial=HandEdit(stacked=group.parameters, widened=group).trial,
         unreachable=graph_break(group.ops, graph),
     )

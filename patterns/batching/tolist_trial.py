@@ -16,9 +16,8 @@ from .element_reads import ElementReads
 _MOST_READS = 2000
 
 
-def build(run: Run, match: Match) -> Trial:
+def build(group: ElementReads, run: Run, match: Match) -> Trial:
     """The loop is rebuilt from how many of each kind of op it runs, in the spelling that Python code uses."""
-    group: ElementReads = match.details
     share = min(1.0, _MOST_READS / len(group.reads))
     steps = {step for read in group.reads for step in read.steps}
     picks = {pick for read in group.reads for pick in read.picks}

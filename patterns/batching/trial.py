@@ -1,9 +1,11 @@
 """Repeated work as the run has it, against a batched edit that goes further than its pass may."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import compress, repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -19,15 +21,16 @@ from torchtidy.model.facts import Optimizer, Parameter
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 
-from ..optimizers.setting_trial import replica
-from .repeated_work import HandEdit
+from ..optimizers.replica import replica
 from .uneven_linears import UnevenLinears
+
+if TYPE_CHECKING:
+    from .repeated_work import HandEdit
 
 _PASSES = ("vectorize-loop", "batch-chunk-ops", "batch-linears")
 
 
-def build(run: Run, match: Match) -> Trial:
-    edit: HandEdit = match.details
+def build(edit: HandEdit, run: Run, match: Match) -> Trial:
     recipe = Recipe.of(match.ops, run.dataflow(), match.assumed)
     exercise = exercise_of(recipe)
     before = [_training(exercise, module_of(recipe), edit)]

@@ -1,10 +1,14 @@
 import ast
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
+from statistics import mean
 
 import numpy as np
 
 from torchtidy.costs.timeline import removing, saving_s
 from torchtidy.graph.gradients import is_tracked
+from torchtidy.graph.ops import Op
+from torchtidy.measure.trial import CannotReplay, Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
@@ -15,6 +19,7 @@ from torchtidy.trace.columns import Mask
 _SWITCHES = frozenset({"set_detect_anomaly", "detect_anomaly", "set_anomaly_enabled"})
 _FRAME_FORMATTING_S = 8e-6  # what the traceback module takes for one frame
 _TYPICAL_DEPTH = 12
+_FRAMES_OF_A_MODULE_CALL = 2
 
 
 class AnomalyMode(Pattern):
@@ -63,7 +68,7 @@ class AnomalyMode(Pattern):
             site=_where_it_is_turned_on(seen_at) if run.facts else seen_at,
             count=1,
             evidence="proven" if run.facts else "likely",
-            trial="torchtidy.patterns.gradients.anomaly_trial" if tracked else None,
+            trial=_trial if tracked else None,
             modelled_s=saving_s(run, removing(run, checks)) + nodes * depth * _FRAME_FORMATTING_S,
             basis="the checks in backward, and a traceback for each node",
         )
@@ -97,3 +102,66 @@ def _turns_it_on(name: str, call: ast.Call) -> bool:
             return False
     is_off = given and isinstance(given[0], ast.Constant) and not given[0].value
     return name == "detect_anomaly" or not is_off
+
+
+def _trial(run: Run, match: Match) -> Trial:
+    """The step's forward and backward with anomaly detection, and without."""
+    import torch
+
+    from torchtidy.estimate.subgraph import Subgraph
+
+    graph = run.dataflow()
+    tracked = list(filter(is_tracked, graph.ops))
+    ops = [op for op in tracked if not op.opaque]
+    if not ops:
+        raise CannotReplay("the step is all compiled code or custom functions")
+    step = Subgraph(ops, graph).callable()
+    depth = _stack_depth(run, ops)
+
+    def detecting() -> None:
+        # The tracebacks cost by their length, so ours must be as long as the user's.
+        had = vars(sys).get("tracebacklimit")
+        sys.tracebacklimit = depth
+        try:
+            with torch.autograd.set_detect_anomaly(True, check_nan=bool(match.events)):
+                _called_from_depth(depth, step)
+        finally:
+            if had is None:
+                del sys.tracebacklimit
+            else:
+                sys.tracebacklimit = had
+
+    return Trial(
+        before=detecting,
+        after=step,
+        device=ops[0].output.device,
+        basis=f"{len(ops):,} ops and their backward, {depth} calls deep, with anomaly detection and without",
+        per_step=len(tracked) / len(ops),
+    )
+
+
+def _stack_depth(run: Run, ops: list[Op]) -> int:
+    """Recorded sites leave out the frames that only pass a call on. The stack at `backward` is whole."""
+    whole = run.facts.anomalous_backward if run.facts else None
+    outer = len(whole.frames) - len(_beneath_backward(run, whole)) if whole else 0
+    inner = (
+        len(op.site.frames)
+        + _FRAMES_OF_A_MODULE_CALL * sum(frame.function == "forward" for frame in op.site.frames)
+        for op in ops
+    )
+    return round(mean(inner)) + outer + 1
+
+
+def _beneath_backward(run: Run, whole: Site) -> tuple[object, ...]:
+    """The recorded site of the call of `backward`, which nodes without a forward op are placed at."""
+    nodes = (op for op in run.dataflow().ops if op.phase == "backward")
+    return next((op.site.frames for op in nodes if op.site.statement == whole.statement), whole.frames)
+
+
+def _called_from_depth(depth: int, function: Callable[[], object]) -> object:
+    try:
+        sys._getframe(depth)
+    except ValueError:
+        # Through a second frame, because a traceback folds one that repeats.
+        return (lambda: _called_from_depth(depth, function))()
+    return function()

@@ -1,10 +1,16 @@
 """Calls of `nn.TransformerEncoderLayer` that would be one fused op without autograd."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from torchtidy.graph.ops import Op, Value
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,29 @@ class EncoderLayerCall:
     hidden: int
     activation: str
     norm_first: bool
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        output = self.output
+        return (
+            output.shape[-1],
+            self.heads,
+            self.hidden,
+            self.activation,
+            self.norm_first,
+            output.device,
+            output.dtype,
+        )
+
+    def layer(self) -> torch.nn.Module:
+        """One like the user's, with weights of its own."""
+        import torch
+
+        sizes = self.output.shape[-1], self.heads, self.hidden
+        layer = torch.nn.TransformerEncoderLayer(
+            *sizes, activation=self.activation, batch_first=True, norm_first=self.norm_first
+        )
+        return layer.to(self.output.device, getattr(torch, self.output.dtype)).eval()
 
 
 def encoder_layer_calls(ops: Sequence[Op], in_eval_mode: Collection[int]) -> list[EncoderLayerCall]:

@@ -1,5 +1,8 @@
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from torchtidy.costs.timeline import critical_s
 from torchtidy.graph.components import components
@@ -13,6 +16,7 @@ from torchtidy.graph.gradients import (
     parameter_ids,
 )
 from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.measure.trial import Trial
 from torchtidy.model.facts import Facts
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
@@ -20,7 +24,7 @@ from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Frame, Site, is_library
 
 from .dropped_gradients import dropped_gradients
-from .encoder_layers import encoder_layer_calls
+from .encoder_layers import EncoderLayerCall, encoder_layer_calls
 
 _FEWEST_WEIGHTS = 3  # more than one linear layer has
 _CLEARS = frozenset({"zero_", "_foreach_zero_", "detach", "detach_"})
@@ -106,8 +110,7 @@ def _without_backward(
             ops=ops,
             site=site,
             safety="close" if fusable else "exact",
-            trial="torchtidy.patterns.gradients.no_grad_trial",
-            details=fusable,
+            trial=partial(_no_grad_trial, fusable),
             modelled_s=_recording_s(run, ops, [op for call in fusable for op in call.ops]),
             basis="a typical cost for each op that autograd records",
         )
@@ -151,8 +154,7 @@ def _not_detached(run: Run, graph: Graph) -> Iterator[Match]:
             fix=_DETACH if has_other_pass else _NO_GRAD,
             ops=found.nodes,
             site=_model_call(found.ops[0], elsewhere),
-            trial="torchtidy.patterns.gradients.frozen_trial",
-            details=(found.ops, found.parameters),
+            trial=partial(_frozen_trial, found.ops, found.parameters),
             bound_s=critical_s(run, [run.trace.event(row) for node in found.nodes for row in node.events]),
             basis="the part of that backward pass that leads only to those weights",
         )
@@ -184,8 +186,7 @@ def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> 
         ops=[node for op in ops for node in op.backward],
         site=_model_call(ops[0], elsewhere),
         safety="changes-training" if is_clipped else "exact",
-        trial="torchtidy.patterns.gradients.frozen_trial",
-        details=(ops, unused),
+        trial=partial(_frozen_trial, ops, unused),
         bound_s=critical_s(run, nodes),
         basis="the backward of every op that reads those weights, or leads only to them",
     )
@@ -220,3 +221,59 @@ def _model_call(op: Op, elsewhere: set[tuple[Frame, ...]]) -> Site:
             break
         depth += 1
     return Site(frames[depth:])
+
+
+def _no_grad_trial(fusable: list[EncoderLayerCall], run: Run, match: Match) -> Trial:
+    """Forward ops with autograd on, against under `no_grad`."""
+    import torch
+
+    from torchtidy.estimate.subgraph import Subgraph
+    from torchtidy.measure.stand_ins import make_tensor
+
+    # These take another path without autograd, which their recorded ops cannot show, so the real layer runs.
+    alike = {call.settings: call for call in fusable}
+    layers = {settings: call.layer() for settings, call in alike.items()}
+    calls = [
+        (layers[call.settings], make_tensor(call.output).contiguous().requires_grad_()) for call in fusable
+    ]
+    in_layers = {op for call in fusable for op in call.ops}
+    others = [op for op in match.ops if op not in in_layers]
+
+    def forward(*, gradients: bool) -> Callable[[], object]:
+        rest = Subgraph(others, run.dataflow()).callable(gradients=gradients) if others else list
+
+        def call() -> object:
+            with torch.set_grad_enabled(gradients):
+                return [layer(batch) for layer, batch in calls], rest()
+
+        return call
+
+    return Trial(
+        before=forward(gradients=True),
+        after=forward(gradients=False),
+        device=match.ops[0].output.device,
+        basis=f"{len(match.ops):,} ops at the recorded shapes, with autograd and without",
+    )
+
+
+def _frozen_trial(ops: list[Op], unused: list[Value], run: Run, match: Match) -> Trial:
+    """Forward and backward with gradients for some weights, against with those weights frozen."""
+    from torch.fx.node import map_aggregate
+
+    from torchtidy.estimate.subgraph import Subgraph
+
+    frozen = {value: replace(value, requires_grad=False) for value in unused}
+
+    def twin(given: Any) -> Any:
+        return frozen.get(given, given) if isinstance(given, Value) else given
+
+    def freeze(op: Op) -> dict[str, Any]:
+        return {name: map_aggregate(given, twin) for name, given in op.args.items()}
+
+    subgraph = Subgraph(ops, run.dataflow())
+    return Trial(
+        before=subgraph.callable(),
+        after=subgraph.callable(freeze),
+        device=unused[0].device,
+        basis=f"{len(ops):,} ops and their backward, with {len(unused)} parameters trained and frozen",
+    )

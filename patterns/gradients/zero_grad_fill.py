@@ -1,9 +1,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from torchtidy.costs.timeline import critical_s
 from torchtidy.graph.gradients import accumulations, gradients, learning_parameters
 from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.negligible import is_negligible
@@ -82,8 +84,7 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
             ops=ops,
             events=[add for node in nodes for row in node.events for add in _additions(run.trace.event(row))],
             safety="changes-training" if idle else "exact",
-            trial="torchtidy.patterns.gradients.zeroing_trial",
-            details=added_to,
+            trial=partial(_trial, added_to),
             basis=_BASIS,
         )
 
@@ -125,3 +126,33 @@ def _in_trace(run: Run) -> Iterator[Match]:
             modelled_s=saving_s,
             basis=_BASIS,
         )
+
+
+def _trial(added_to: list[Value], run: Run, match: Match) -> Trial:
+    """Zeroing gradients and adding to them, against dropping them and keeping the new ones."""
+    import torch
+
+    from torchtidy.measure.stand_ins import make_tensor
+
+    sources = [make_tensor(value) for value in added_to]
+
+    def step(kept: list[torch.Tensor], *, zero: bool) -> None:
+        if zero:
+            for gradient in kept:
+                gradient.zero_()
+        else:
+            kept.clear()
+        # Both sides allocate and write each new gradient, in the order of backward.
+        for position in reversed(range(len(sources))):
+            fresh = sources[position].clone()
+            if zero:
+                kept[position].add_(fresh)
+            else:
+                kept.append(fresh)
+
+    return Trial(
+        before=partial(step, [source.clone() for source in sources], zero=True),
+        after=partial(step, [], zero=False),
+        device=str(sources[0].device),
+        basis=f"{len(sources)} gradients of the recorded shapes zeroed and added to, against replaced",
+    )

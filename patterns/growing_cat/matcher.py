@@ -14,7 +14,7 @@ _JOINS = ("cat", "stack", "concat", "concatenate", "vstack", "row_stack", "hstac
 
 
 @dataclass(eq=False)
-class Glance:
+class PieceView:
     """A select or slice of a joined tensor, such as `history[-1]`, that lies within one of its pieces."""
 
     op: Op
@@ -29,10 +29,10 @@ class Growth:
 
     They are "chained" where each takes the last one's result, of which other ops see single pieces at most;
     "rejoined" where each joins a longer list from scratch, and only the last is read; and "read" where other
-    ops read the tensor as it grows, in either way.
+    ops read the tensor as it grows, in either way. One that grows "across steps" has a single join in each.
     """
 
-    form: Literal["chained", "read", "rejoined"]
+    form: Literal["chained", "read", "rejoined", "across steps"]
     joins: list[Op]
 
     @property
@@ -42,12 +42,12 @@ class Growth:
     @property
     def ops(self) -> list[Op]:
         views = (user for join in self.joins[:-1] if self.form == "chained" for user in join.output.users)
-        return in_order([*self.joins, *views, *(glance.op for glance in self.glances)])
+        return in_order([*self.joins, *views, *(view.op for view in self.piece_views)])
 
     @property
-    def glances(self) -> list[Glance]:
+    def piece_views(self) -> list[PieceView]:
         stages = (join.output for join in self.joins[:-1] if self.form == "chained")
-        return [glance for stage in stages for user in stage.users if (glance := _glance(user, stage))]
+        return [view for stage in stages for user in stage.users if (view := _piece_view(user, stage))]
 
     @property
     def result(self) -> Value:
@@ -148,10 +148,10 @@ def _is_private(user: Op, grown: Value, join: Op) -> bool:
     if join.name == "stack":
         is_row = user.name in ("unbind", "select")
         return is_row and all(row.users == [join] and not row.escapes for row in user.outputs)
-    return user is join or _glance(user, grown) is not None
+    return user is join or _piece_view(user, grown) is not None
 
 
-def _glance(op: Op, joined: Value) -> Glance | None:
+def _piece_view(op: Op, joined: Value) -> PieceView | None:
     assert joined.producer is not None
     # In `x[:, -1]`, some versions of torch take the colon as a slice of its own.
     while op.name == "slice" and op.output.shape == joined.shape and len(op.output.users) == 1:
@@ -172,7 +172,7 @@ def _glance(op: Op, joined: Value) -> Glance | None:
         if -size <= start < size:
             is_new = piece.producer is None or piece.producer.name not in _JOINS  # not an earlier stage
             fits = start % size + count <= size and piece.dtype == joined.dtype
-            return Glance(op, joined.producer, piece, start % size) if is_new and fits else None
+            return PieceView(op, joined.producer, piece, start % size) if is_new and fits else None
         start += size if start < 0 else -size
     return None
 

@@ -1,22 +1,30 @@
+from __future__ import annotations
+
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from math import prod
+from typing import TYPE_CHECKING, Any
 
+from torchtidy.fx.emitting import require_close_sums
 from torchtidy.graph.families import MATMULS
-from torchtidy.graph.ops import Op
+from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import describe, is_view
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules.pattern import Pattern
+from torchtidy.rules import Case, Declined, Rule, Trial
 
-from .matcher import Growth, find_growth
+from .matcher import Growth, PieceView, find_growth
+
+if TYPE_CHECKING:
+    from torchtidy.fx.editor import Editor
 
 _FEWEST_JOINS = 3
 # Readers that take a slice of a larger buffer as it is. Most others would first copy it.
 _READ_SLICES = MATMULS | {"einsum", "scaled_dot_product_attention", "mean", "sum", "amax"}
 
 
-class GrowingCat(Pattern):
+class GrowingCat(Rule[Growth]):
     """A tensor grows by `cat` or `stack` in a loop.
 
     ## Why it is slow
@@ -47,60 +55,122 @@ class GrowingCat(Pattern):
     slug = "growing-cat"
     title = "Tensor grown by cat in a loop"
     fix_pass = "hoist-cat"
+    pass_order = 20
+    pass_safety = "close"
 
-    def check(self, run: Run) -> Iterator[Match]:
+    def find(self, graph: Graph) -> list[Growth]:
+        return [growth for growth in find_growth(graph) if growth.form != "read" or len(growth.joins) > 2]
+
+    def find_in_run(self, run: Run) -> Iterator[Growth]:
         graph = run.dataflow()
-        matched: set[Op] = set()
-        for growth in find_growth(graph):
-            lines = {join.site.statement for join in growth.joins}
-            is_loop = len(growth.joins) >= _FEWEST_JOINS and len(lines) < len(growth.joins)
-            if is_loop and (growth.form != "read" or _fits_a_buffer(growth)):
-                matched.update(growth.joins)
-                yield _within_step(growth)
+        loops = [growth for growth in self.find(graph) if _is_avoidable_loop(growth)]
+        yield from loops
+        matched = {join for growth in loops for join in growth.joins}
         for op in graph.named("cat", "concat", "concatenate", "vstack", "hstack", "stack"):
             if op not in matched and not op.output.users and _grows_with_steps(run, op):
-                yield Match(
-                    message=f"`{op.name}` copies a longer history in each step, so its cost keeps rising.",
-                    fix=f"pieces.append(piece)  # in each step\n"
-                    f"history = {_call(op, 'pieces')}  # once, at the end",
-                    ops=[op],
-                    evidence="likely",
-                    unreachable="the tensor grows from one step to the next",
-                    trial="torchtidy.estimate.trials.less_work",
-                )
+                yield Growth("across steps", [op])
+
+    def describe(self, growth: Growth, run: Run) -> Match:
+        if growth.form == "across steps":
+            (op,) = growth.joins
+            return Match(
+                message=f"`{op.name}` copies a longer history in each step, so its cost keeps rising.",
+                fix=f"pieces.append(piece)  # in each step\n"
+                f"history = {_call(op, 'pieces')}  # once, at the end",
+                ops=[op],
+                evidence="likely",
+                unreachable="the tensor grows from one step to the next",
+            )
+        last, copied = growth.joins[-1], sum(join.output.numel for join in growth.joins)
+        times = copied / max(growth.result.numel, 1)
+        match = Match(
+            message=f"A {describe(growth.result)} tensor is built by {len(growth.joins)} calls of "
+            f"`{last.name}`, which copy it {times:.1f} times over.",
+            fix=f"pieces = []\nfor piece in produce():\n    pieces.append(piece)\n"
+            f"result = {_call(last, 'pieces')}",
+            ops=growth.ops,
+            site=growth.joins[len(growth.joins) // 2].site,
+            count=len(growth.joins),
+        )
+        if growth.form == "rejoined":
+            match.fix = "# Only the last result is read, so move this after the loop:\n"
+            match.fix += f"result = {_call(last, 'pieces')}"
+        elif growth.form == "read":
+            lead = ":, " * growth.dim
+            match.fix = (
+                f"buffer = piece.new_empty({growth.result.shape})  # before the loop\n"
+                f"end = filled + {1 if last.name == 'stack' else f'piece.size({growth.dim})'}\n"
+                f"buffer[{lead}{'filled' if last.name == 'stack' else 'filled:end'}] = piece\n"
+                f"grown, filled = buffer[{lead}:end], end"
+            )
+        elif not growth.appends:
+            match.fix = match.fix.replace("pieces.append(piece)", "pieces.insert(0, piece)")
+        if growth.piece_views:
+            match.fix += "\n# In the loop, read the newest piece from the list."
+        return match
+
+    def trial(self, growth: Growth, run: Run) -> Trial | None:
+        from torchtidy.estimate.removal import removal_trial
+
+        if growth.form == "chained":
+            return None
+        if growth.form == "read":
+            return _buffer_trial(growth, run.dataflow())
+        return removal_trial(
+            growth.ops, run.dataflow(), growth.joins[-1:] if growth.form == "rejoined" else ()
+        )
+
+    def rewrite(self, growth: Growth, edit: Editor) -> None:
+        """Joins the pieces of a growing tensor once, instead of after each new piece.
+
+        ## Rewrites
+
+        - A chain of `cat`, `vstack`, `hstack` or `stack([*earlier, new])` in which each result only goes into
+          the next, at either end, becomes one join of all the pieces. It copies each element once, so it
+          cannot lose.
+        - A look at the newest piece on the way, such as `history[:, -1]`, reads that piece itself.
+        - Where a growing list is joined in each iteration and only the last result is read, the other joins
+          go.
+
+        Values keep their bits. So do gradients, unless a piece has three or more uses.
+
+        ## Declines
+
+        - Something reads the whole tensor while it grows, as attention reads a key cache.
+        - A piece is changed in place after it was joined, as a reused buffer is.
+        - Gradients would be added in another order in half precision.
+        """
+        edit.note(f"{len(growth.joins)} joins became one")
+        if growth.form == "read":
+            raise Declined("the tensor is read while it grows, so each stage of it must exist")
+        if growth.form == "rejoined":
+            for join in growth.joins[:-1]:
+                edit.erase(join)
+            return
+        pieces = growth.pieces()
+        for view in growth.piece_views:
+            _read_the_piece(view, growth.dim, edit)
+        edit.before(growth.joins[-1])
+        for piece, join in pieces:
+            edit.require_unchanged(piece, join)
+            # Its gradients arrive in another order, which shows in a sum of three.
+            if piece.requires_grad and (growth.piece_views or _uses(piece) > 2):
+                require_close_sums(edit, [piece])
+        (joined,) = edit.repeat(growth.joins[-1], tensors=[piece for piece, _ in pieces])
+        edit.replace(growth.result, joined)
+
+    def cases(self) -> list[Case]:
+        return [
+            Case("8 pieces of 4×32", partial(_grow, pieces=8), ((4, 32),)),
+            Case("32 pieces of 64×128", partial(_grow, pieces=32), ((64, 128),)),
+            Case("128 pieces of 64×256, inference", partial(_grow, pieces=128), ((64, 256),), backward=False),
+        ]
 
 
-def _within_step(growth: Growth) -> Match:
-    last, copied = growth.joins[-1], sum(join.output.numel for join in growth.joins)
-    times = copied / max(growth.result.numel, 1)
-    match = Match(
-        message=f"A {describe(growth.result)} tensor is built by {len(growth.joins)} calls of `{last.name}`, "
-        f"which copy it {times:.1f} times over.",
-        fix=f"pieces = []\nfor piece in produce():\n    pieces.append(piece)\n"
-        f"result = {_call(last, 'pieces')}",
-        ops=growth.ops,
-        site=growth.joins[len(growth.joins) // 2].site,
-        count=len(growth.joins),
-    )
-    if growth.form == "rejoined":
-        match.fix = (
-            f"# Only the last result is read, so move this after the loop:\nresult = {_call(last, 'pieces')}"
-        )
-        match.trial, match.details = "torchtidy.estimate.trials.less_work", growth.joins[-1:]
-    elif growth.form == "read":
-        lead = ":, " * growth.dim
-        match.fix = (
-            f"buffer = piece.new_empty({growth.result.shape})  # before the loop\n"
-            f"end = filled + {1 if last.name == 'stack' else f'piece.size({growth.dim})'}\n"
-            f"buffer[{lead}{'filled' if last.name == 'stack' else 'filled:end'}] = piece\n"
-            f"grown, filled = buffer[{lead}:end], end"
-        )
-        match.trial, match.details = "torchtidy.patterns.growing_cat.trial", growth
-    elif not growth.appends:
-        match.fix = match.fix.replace("pieces.append(piece)", "pieces.insert(0, piece)")
-    if growth.glances:
-        match.fix += "\n# In the loop, read the newest piece from the list."
-    return match
+def _is_avoidable_loop(growth: Growth) -> bool:
+    lines = {join.site.statement for join in growth.joins}
+    is_loop = len(growth.joins) >= _FEWEST_JOINS and len(lines) < len(growth.joins)
+    return is_loop and (growth.form != "read" or _fits_a_buffer(growth))
 
 
 def _call(join: Op, pieces: str) -> str:
@@ -131,3 +201,55 @@ def _grows_with_steps(run: Run, op: Op) -> bool:
     totals = [sum(map(prod, shapes)) for shapes in lists]
     gains = {later - earlier for earlier, later in pairwise(totals)}
     return len(totals) >= _FEWEST_JOINS and len(gains) == 1 and gains.pop() > 0
+
+
+def _buffer_trial(growth: Growth, graph: Graph) -> Trial:
+    import torch
+
+    from torchtidy.estimate.subgraph import Subgraph
+    from torchtidy.measure.stand_ins import make_tensor
+
+    pieces = [make_tensor(piece) for piece, _ in growth.pieces() if piece.numel]
+    result = growth.result
+    pieces = [piece if piece.ndim == result.ndim else piece.unsqueeze(growth.dim) for piece in pieces]
+
+    def after() -> torch.Tensor:
+        buffer = torch.empty(result.shape, dtype=getattr(torch, result.dtype), device=result.device)
+        filled = 0
+        for piece in pieces:
+            length = piece.size(growth.dim)
+            buffer.narrow(growth.dim, filled, length).copy_(piece)
+            filled += length
+            buffer.narrow(growth.dim, 0, filled)
+        return buffer
+
+    return Trial(
+        before=Subgraph(growth.joins, graph).callable(),
+        after=after,
+        device=result.device,
+        basis=f"{len(growth.joins)} joins were replayed at the recorded shapes, against writes to a buffer",
+    )
+
+
+def _read_the_piece(view: PieceView, dim: int, edit: Editor) -> None:
+    edit.before(view.op)
+    edit.require_unchanged(view.piece, view.join)
+    if view.op.name == "select":
+        part = edit.call("select", view.piece, dim, view.start)
+    else:
+        part = edit.call("narrow", view.piece, dim, view.start, view.op.output.shape[dim])
+    edit.replace(view.op.output, part)
+
+
+def _uses(value: Value) -> int:
+    return value.escapes + sum(user.inputs.count(value) for user in value.users)
+
+
+def _grow(state: Any, *, pieces: int) -> Any:
+    import torch
+
+    history = state
+    for _ in range(pieces - 1):
+        state = state.cos()
+        history = torch.cat([history, state])
+    return history

@@ -1,17 +1,21 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from math import prod
+from typing import Any
 
+from torchtidy.measure.trial import CannotReplay, Trial
 from torchtidy.model.facts import Loader
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 
-from .waits import draws_random_numbers, loader_waits
+from .waits import Wait, draws_random_numbers, loader_waits
 
 # Taking a batch with one index still costs the sampler's list and one copy.
 _SHARE_SAVED = 0.9
 _LEAST_WAIT_WITH_WORKERS = 0.1  # of a step
+_BATCHES_TIMED = 4
 _BY_INDEX = "loader = DataLoader(dataset, sampler=loader.batch_sampler, batch_size=None)"
 
 
@@ -63,18 +67,19 @@ class PerRowDataLoader(Pattern):
                 site=wait.site,
                 count=wait.fetches,
                 evidence="likely" if loader is None else "proven",
-                trial="torchtidy.patterns.loading.slicing_trial"
-                if loader is not None and not loader.workers
-                else None,
-                details=wait,
+                trial=partial(_trial, wait) if loader is not None and not loader.workers else None,
                 modelled_s=saving_s,
                 basis="the wait for batches, less a tenth for taking each with one index",
             )
 
 
+def _may_be_split(run: Run, loader: Loader) -> bool:
+    return loader.is_sequential and not loader.is_subset and not draws_random_numbers(run)
+
+
 def _fix(run: Run, loader: Loader) -> str:
     lines = [] if loader.is_tensor_dataset else _as_tensor_dataset(loader)
-    if loader.is_sequential and not loader.is_subset and not draws_random_numbers(run):
+    if _may_be_split(run, loader):
         lines += [
             f"for batch in zip(*(column.split({loader.batch_size}) for column in dataset.tensors)):",
             "    ...  # these are views: do not change them in place",
@@ -94,3 +99,40 @@ def _as_tensor_dataset(loader: Loader) -> list[str]:
         )
     subset = "  # and take the subset of it as before" if loader.is_subset else ""
     return [*lines, f"dataset = TensorDataset(*columns){subset}"]
+
+
+def _trial(wait: Wait, run: Run, match: Match) -> Trial:
+    """A DataLoader that collates rows, against taking each batch in one call."""
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    loader, size = wait.loader, wait.rows
+    assert loader is not None and size is not None
+    if loader.batch_on_device:
+        raise CannotReplay("the dataset is on the device")
+    if not loader.batch:
+        raise CannotReplay("a batch holds no tensors")
+    columns = [
+        torch.ones(_BATCHES_TIMED * size, *tensor.shape[1:], dtype=getattr(torch, tensor.dtype))
+        for tensor in loader.batch
+    ]
+    dataset = TensorDataset(*columns)
+    by_row = DataLoader(dataset, batch_size=size, shuffle=not loader.is_sequential)
+    by_batch: Iterable[Any]
+    if not _may_be_split(run, loader):
+        by_batch = DataLoader(dataset, sampler=by_row.batch_sampler, batch_size=None)
+    else:
+        by_batch = list(zip(*(column.split(size) for column in columns), strict=True))
+    return Trial(
+        before=_endless(by_row).__next__,
+        after=_endless(by_batch).__next__,
+        device="cpu",
+        basis=f"the run's own wait for a batch of {size:,} rows, against taking it in one call per column",
+        per_step=wait.fetches,
+        observed_s=wait.waited_s,
+    )
+
+
+def _endless(batches: Iterable[Any]) -> Iterator[Any]:
+    while True:
+        yield from batches

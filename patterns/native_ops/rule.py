@@ -1,7 +1,9 @@
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from torchtidy.graph.ops import Op
 from torchtidy.graph.regions import data_inputs, describe, in_order, is_view, readers
+from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
@@ -76,10 +78,16 @@ class HandWrittenKernel(Pattern):
                 match.safety = "changes-training"
                 match.fix += f"\n# The numbers change a little: {differs}."
             if differs or kernel.assumed or kernel.borrowers or isinstance(kernel, Attention):
-                match.trial, match.details = "torchtidy.patterns.native_ops.trial", kernel
+                match.trial = partial(_trial, kernel)
             if isinstance(kernel, Norm) and kernel.function == "rms_norm" and kernel.result.device == "cpu":
                 match.modelled_s, match.basis = 0.0, "on a CPU the native op runs much the same small ops"
             yield match
+
+
+def _trial(kernel: Kernel, run: Run, match: Match) -> Trial:
+    from .trial import build
+
+    return build(kernel, run, match)
 
 
 def _making_causal_mask(kernel: Kernel) -> list[Op]:

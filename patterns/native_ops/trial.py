@@ -21,8 +21,7 @@ from .softmaxes import LogSoftmax
 _Tensors = dict[Value | None, Any]
 
 
-def build(run: Run, match: Match) -> Trial:
-    kernel: Kernel = match.details
+def build(kernel: Kernel, run: Run, match: Match) -> Trial:
     recipe = Recipe.of(match.ops, run.dataflow(), match.assumed)
     # Only the result takes a gradient, not what is made on the side.
     last = sum(len(op.outputs) for op in match.ops if op.index >= kernel.ops[-1].index)

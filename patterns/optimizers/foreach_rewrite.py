@@ -11,24 +11,9 @@ from torchtidy.estimate.subgraph import Subgraph
 from torchtidy.fx.calls import call_for
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 from torchtidy.measure.stand_ins import make_tensor
-from torchtidy.measure.trial import CannotReplay, Trial
-from torchtidy.model.match import Match
-from torchtidy.model.run import Run
+from torchtidy.measure.trial import CannotReplay
 
 from .parameter_loops import iterations
-
-
-def build(run: Run, match: Match) -> Trial:
-    ops = match.details
-    if not ops:
-        raise CannotReplay("the recorded step did not step this optimizer")
-    return Trial(
-        before=as_recorded(ops, run.dataflow()),
-        after=as_foreach(ops),
-        device=next(value.device for op in ops for value in op.inputs if value.ndim),
-        basis=f"{len(ops):,} ops on one tensor each, against their foreach forms",
-        per_step=match.count or 1,
-    )
 
 
 def as_recorded(ops: Sequence[Op], graph: Graph) -> Callable[[], object]:

@@ -1,10 +1,11 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 
+from torchtidy.graph.ops import Graph
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules.pattern import Pattern
+from torchtidy.rules import Rule, Trial
 
-from .parameter_loops import Purpose, parameter_loops
+from .parameter_loops import ParameterLoop, Purpose, parameter_loops
 
 _ADVICE: dict[Purpose, tuple[str, str]] = {
     "average": (
@@ -45,7 +46,7 @@ _FOR_AVERAGED_MODEL = (
 )
 
 
-class PerParameterLoop(Pattern):
+class PerParameterLoop(Rule[ParameterLoop]):
     """A Python loop averages, clips or measures a model's tensors one at a time.
 
     ## Why it is slow
@@ -75,16 +76,62 @@ class PerParameterLoop(Pattern):
     safety = "close"
     explains = ("scalar-reads", "repeated-computation", "rebuilt-constant", "per-chunk-ops")
 
-    def check(self, run: Run) -> Iterator[Match]:
-        for loop in run.dataflow().shared(parameter_loops):
-            action, fix = _ADVICE[loop.purpose]
-            if any(frame.file.endswith("swa_utils.py") for frame in loop.ops[0].site.frames):
-                action, fix = _ADVICE["average"][0], _FOR_AVERAGED_MODEL
-            kind = "gradients" if loop.reads_gradients and loop.purpose != "descent" else "parameters"
-            yield Match(
-                message=f"A loop {action} {len(loop.tensors)} {kind} one by one, in {len(loop.ops):,} ops.",
-                fix=fix.format(tensors="[p.grad for p in params]" if kind == "gradients" else "params"),
-                ops=loop.ops,
-                trial="torchtidy.patterns.optimizers.loop_trial",
-                details=loop,
-            )
+    def find(self, graph: Graph) -> Iterable[ParameterLoop]:
+        return parameter_loops(graph)
+
+    def describe(self, loop: ParameterLoop, run: Run) -> Match:
+        action, fix = _ADVICE[loop.purpose]
+        if any(frame.file.endswith("swa_utils.py") for frame in loop.ops[0].site.frames):
+            action, fix = _ADVICE["average"][0], _FOR_AVERAGED_MODEL
+        kind = "gradients" if loop.reads_gradients and loop.purpose != "descent" else "parameters"
+        return Match(
+            message=f"A loop {action} {len(loop.tensors)} {kind} one by one, in {len(loop.ops):,} ops.",
+            fix=fix.format(tensors="[p.grad for p in params]" if kind == "gradients" else "params"),
+            ops=loop.ops,
+        )
+
+    def trial(self, loop: ParameterLoop, run: Run) -> Trial:
+        from .foreach_rewrite import as_foreach, as_recorded
+
+        # Half of the time of `clip_grad_norm_` is Python, which its recorded ops do not show.
+        is_clipping = loop.purpose == "clip-each"
+        return Trial(
+            before=_calls(loop)["clip-in-turn"] if is_clipping else as_recorded(loop.ops, run.dataflow()),
+            after=as_foreach(loop.ops) if loop.purpose == "other" else _calls(loop)[loop.purpose],
+            device=loop.tensors[0].device,
+            basis=f"the loop over {len(loop.tensors)} tensors of the recorded shapes, against foreach ops",
+        )
+
+
+def _calls(loop: ParameterLoop) -> dict[str, Callable[[], object]]:
+    """The advice for each purpose, on stand-ins for the loop's tensors."""
+    import torch
+    from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+
+    from torchtidy import compat
+    from torchtidy.measure.stand_ins import make_tensor
+
+    is_differentiated = loop.purpose == "norm" and any(op.backward for op in loop.ops)
+    tensors = [make_tensor(value).requires_grad_(is_differentiated) for value in loop.tensors]
+    others = [torch.randn_like(tensor) for tensor in tensors]
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.grad = other
+
+    def clip_each() -> None:
+        scales = (1.0 / (torch.stack(compat.foreach("norm")(others)) + 1e-6)).clamp(max=1)
+        compat.foreach("mul_")(others, scales.unbind())
+
+    def norm() -> object:
+        total = torch.stack(compat.foreach("norm")(tensors)).norm()
+        return torch.autograd.grad(total, tensors) if is_differentiated else total
+
+    return {
+        "average": lambda: compat.foreach("lerp_")(tensors, others, 0.01),
+        "copy": lambda: compat.foreach("copy_")(tensors, others),
+        "descent": lambda: compat.foreach("add_")(tensors, [tensor.grad for tensor in tensors], alpha=-0.01),
+        "clip-norm": lambda: clip_grad_norm_(tensors, 1.0, foreach=True),
+        "clip-in-turn": lambda: [clip_grad_norm_(tensor, 1.0) for tensor in tensors],
+        "clip-each": clip_each,
+        "clip-value": lambda: clip_grad_value_(tensors, 1.0, foreach=True),
+        "norm": norm,
+    }

@@ -2,6 +2,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -10,6 +11,7 @@ from torchtidy.costs.timeline import critical_s
 from torchtidy.costs.work import Work
 from torchtidy.graph.gradients import parameter_ids
 from torchtidy.graph.ops import Op
+from torchtidy.measure.trial import CannotReplay, Trial
 from torchtidy.model.facts import Optimizer
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
@@ -202,12 +204,9 @@ def _match(run: Run, updates: list[_Update], owner: Optimizer | None, option: st
         evidence="proven" if owner else "likely",
     )
     if owner is not None and option and owner.stock:
-        match.trial, match.details = (
-            "torchtidy.patterns.optimizers.setting_trial",
-            (owner, option, _recorded_ops(run, last)),
-        )
+        match.trial = partial(_setting_trial, owner, option, _recorded_ops(run, last))
     elif owner is not None and not option:
-        match.trial, match.details = "torchtidy.patterns.optimizers.foreach_rewrite", _recorded_ops(run, last)
+        match.trial = partial(_foreach_trial, _recorded_ops(run, last))
 
     passes = max(last.ops / max(last.parameters, 1), 1) if last.is_looping else 4
     if last.on_device:
@@ -238,3 +237,33 @@ def _fix(update: _Update, owner: Optimizer | None, option: str) -> str:
     if option == "fused" and owner and any(group.settings.get("foreach") for group in owner.groups):
         return line + "  # in place of foreach=True"
     return line
+
+
+def _setting_trial(described: Optimizer, option: str, ops: list[Op], run: Run, match: Match) -> Trial:
+    from .replica import replica
+
+    updated = parameter_ids(run.dataflow(), ops)
+    changes = {"foreach": None, "fused": None, option: True}
+    before, after = (replica(described, run.dataflow(), updated, settings=each) for each in ({}, changes))
+    parameters = [parameter for group in before.param_groups for parameter in group["params"]]
+    return Trial(
+        before=before.step,
+        after=after.step,
+        device=str(parameters[0].device),
+        basis=f"{described.stock} over {len(parameters)} parameters of the recorded shapes, {option} or not",
+        per_step=match.count or 1,
+    )
+
+
+def _foreach_trial(ops: list[Op], run: Run, match: Match) -> Trial:
+    from .foreach_rewrite import as_foreach, as_recorded
+
+    if not ops:
+        raise CannotReplay("the recorded step did not step this optimizer")
+    return Trial(
+        before=as_recorded(ops, run.dataflow()),
+        after=as_foreach(ops),
+        device=next(value.device for op in ops for value in op.inputs if value.ndim),
+        basis=f"{len(ops):,} ops on one tensor each, against their foreach forms",
+        per_step=match.count or 1,
+    )

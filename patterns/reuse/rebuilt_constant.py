@@ -5,13 +5,13 @@ from torchtidy.graph.pieces import READS
 from torchtidy.graph.regions import describe, is_view
 from torchtidy.model.match import Match, Skip
 from torchtidy.model.run import Run
-from torchtidy.rules.pattern import Pattern
+from torchtidy.rules import Rule, Trial
 from torchtidy.source.places import Frame, is_library
 
 from .constants import Constant, constant_ops, find_constants
 
 
-class RebuiltConstant(Pattern):
+class RebuiltConstant(Rule[Constant]):
     """A mask, table or grid that depends on no input is built in every step.
 
     ## Why it is slow
@@ -48,7 +48,7 @@ class RebuiltConstant(Pattern):
     fix_pass = "reuse-results"
     covers = ("for-loop-indexing",)
 
-    def check(self, run: Run) -> Iterator[Match]:
+    def find_in_run(self, run: Run) -> Iterator[Constant]:
         graph = run.dataflow()
         if not run.trace.steps:
             raise Skip("needs several steps: profile a loop, and call prof.step() after each")
@@ -58,9 +58,33 @@ class RebuiltConstant(Pattern):
         for constant in find_constants(graph):
             if any(op.site.statement in reading for op in constant.ops):
                 continue
-            work = [op for op in constant.ops if not is_view(op)]
-            if all(_is_steady(run, op) for op in work):
-                yield _match(constant, max(reversed(work), key=lambda op: op.output.nbytes))
+            if all(_is_steady(run, op) for op in constant.ops if not is_view(op)):
+                yield constant
+
+    def describe(self, constant: Constant, run: Run) -> Match:
+        largest = max(
+            (op for op in reversed(constant.ops) if not is_view(op)), key=lambda op: op.output.nbytes
+        )
+        name = "mask" if largest.output.dtype == "bool" or _is_triangular(constant) else "table"
+        source = "no input" if not constant.buffers else f"nothing but {_named(constant.buffers[0])}"
+        count = len(constant.ops)
+        whole = [op.output for op in constant.ops if op.output.numel == largest.output.numel][-1]
+        return Match(
+            message=f"A {describe(whole)} {name} that depends on {source} is built in every step, "
+            f"by {count} op{'s' * (count > 1)}.",
+            fix=_fix(constant, name, largest.site.statement),
+            ops=constant.ops,
+            site=largest.site,
+            evidence="proven" if constant.is_certain else "likely",
+            unreachable="a buffer can change between calls, so the pass keeps nothing made from one"
+            if constant.buffers
+            else None,
+        )
+
+    def trial(self, constant: Constant, run: Run) -> Trial:
+        from torchtidy.estimate.removal import removal_trial
+
+        return removal_trial(constant.ops, run.dataflow())
 
 
 def _is_steady(run: Run, op: Op) -> bool:
@@ -68,25 +92,6 @@ def _is_steady(run: Run, op: Op) -> bool:
     in_every_step = len(events) >= len(run.trace.steps)
     return in_every_step and all(
         (e.shapes, e.concrete) == (events[0].shapes, events[0].concrete) for e in events
-    )
-
-
-def _match(constant: Constant, largest: Op) -> Match:
-    name = "mask" if largest.output.dtype == "bool" or _is_triangular(constant) else "table"
-    source = "no input" if not constant.buffers else f"nothing but {_named(constant.buffers[0])}"
-    count = len(constant.ops)
-    whole = [op.output for op in constant.ops if op.output.numel == largest.output.numel][-1]
-    return Match(
-        message=f"A {describe(whole)} {name} that depends on {source} is built in every step, "
-        f"by {count} op{'s' * (count > 1)}.",
-        fix=_fix(constant, name, largest.site.statement),
-        ops=constant.ops,
-        site=largest.site,
-        evidence="proven" if constant.is_certain else "likely",
-        trial="torchtidy.estimate.trials.less_work",
-        unreachable="a buffer can change between calls, so the pass keeps nothing made from one"
-        if constant.buffers
-        else None,
     )
 
 

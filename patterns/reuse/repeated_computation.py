@@ -1,18 +1,18 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from torchtidy.graph.ops import Op
-from torchtidy.graph.regions import describe, is_view
+from torchtidy.graph.ops import Graph, Op
+from torchtidy.graph.regions import describe
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules.pattern import Pattern
+from torchtidy.rules import Rule, Trial
 from torchtidy.source.places import Site
 
 from ..native_ops.matcher import find_kernels
 from .repeats import Repeats, find_repeats
 
 
-class RepeatedComputation(Pattern):
+class RepeatedComputation(Rule[Repeats]):
     """The same op runs again on the same unchanged inputs, within a step.
 
     ## Why it is slow
@@ -46,33 +46,38 @@ class RepeatedComputation(Pattern):
     safety = "close"
     fix_pass = "reuse-results"
 
-    def check(self, run: Run) -> Iterator[Match]:
-        graph = run.dataflow()
+    def find(self, graph: Graph) -> Iterator[Repeats]:
         kernel_of = {op: kernel for kernel in graph.shared(find_kernels) for op in kernel.ops}
         for repeats in find_repeats(graph):
             kernels = {kernel_of.get(op) for op in repeats.ops}
             if len(kernels) == 1 and None not in kernels:
                 continue  # as `x - mean` is in a hand-written norm, whose own fix takes it away
-            work = [op for op in repeats.originals if not is_view(op)]
-            if _is_on_elements(work):
-                continue  # the loop over those elements is the cause
-            heaviest = max(work, key=lambda op: _duration(run, op))
-            first = repeats.originals[heaviest]
-            times = Counter(repeats.originals.values())[first] + 1
-            others = len({repeats.originals[op] for op in work}) - 1
-            with_others = f", with {others} more op{'s' * (others > 1)}," if others else ""
-            site = _call_site(repeats, heaviest)
-            yield Match(
-                message=f"`{heaviest.name}` of a {describe(heaviest.inputs[0])} tensor{with_others} "
-                f"runs {times} times on the same unchanged inputs.",
-                fix=_fix(heaviest, first, site),
-                ops=repeats.ops,
-                site=site,
-                count=times - 1,
-                safety="close" if any(op.output.requires_grad for op in work) else "exact",
-                trial="torchtidy.estimate.trials.less_work",
-                details=[op for op in repeats.ops if op not in repeats.originals],
-            )
+            if not _is_on_elements(repeats.work):  # there, the loop over those elements is the cause
+                yield repeats
+
+    def describe(self, repeats: Repeats, run: Run) -> Match:
+        work = repeats.work
+        heaviest = max(work, key=lambda op: _duration(run, op))
+        first = repeats.originals[heaviest]
+        times = Counter(repeats.originals.values())[first] + 1
+        others = len({repeats.originals[op] for op in work}) - 1
+        with_others = f", with {others} more op{'s' * (others > 1)}," if others else ""
+        site = _call_site(repeats, heaviest)
+        return Match(
+            message=f"`{heaviest.name}` of a {describe(heaviest.inputs[0])} tensor{with_others} "
+            f"runs {times} times on the same unchanged inputs.",
+            fix=_fix(heaviest, first, site),
+            ops=repeats.ops,
+            site=site,
+            count=times - 1,
+            safety="close" if any(op.output.requires_grad for op in work) else "exact",
+        )
+
+    def trial(self, repeats: Repeats, run: Run) -> Trial:
+        from torchtidy.estimate.removal import removal_trial
+
+        kept = [op for op in repeats.ops if op not in repeats.originals]
+        return removal_trial(repeats.ops, run.dataflow(), kept)
 
 
 def _is_on_elements(work: list[Op]) -> bool:

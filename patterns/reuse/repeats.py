@@ -25,6 +25,10 @@ class Repeats:
     def ops(self) -> list[Op]:
         return in_order([*self.originals, *self.originals.values()])
 
+    @property
+    def work(self) -> list[Op]:
+        return [op for op in self.originals if not is_view(op)]
+
 
 def find_repeats(graph: Graph) -> Iterator[Repeats]:
     originals = _number(graph)

@@ -71,10 +71,9 @@ def test_without_time_or_memory_the_saving_is_a_bound(monkeypatch):
 def test_a_fix_that_measures_no_faster_is_not_recommended(monkeypatch, after_s, kept):
     trial = Trial(before=lambda: 1.0, after=lambda: after_s, device="cpu", basis="scripted")
     monkeypatch.setattr(measure, "timer_for", lambda device: lambda function, calls: function())
-    monkeypatch.setattr(replay, "replay_trial", lambda run, match, budget_s: measure.timed(trial, budget_s))
     with own_pattern(
         "edit",
-        lambda run: [match(ops=run.graph.named("cat", "split"), trial="torchtidy.estimate.trials.scripted")],
+        lambda run: [match(ops=run.graph.named("cat", "split"), trial=lambda run, match: trial)],
     ):
         assert bool(findings(round_trip()[0], benchmark=True, select="edit")) == kept
 

@@ -5,7 +5,6 @@ advice. A near miss is `build() -> step`.
 """
 
 import inspect
-from importlib import import_module
 from itertools import pairwise
 
 import numpy as np
@@ -67,9 +66,8 @@ def found_in(program, slug, steps=6):
     assert statement.file == inspect.getsourcefile(program)
     assert statement.line in marked_lines(program)
     compile(cause.lead.fix, "<the advice>", "exec")
-    if cause.lead.trial:
-        with sandbox("cpu"):
-            trial = import_module(cause.lead.trial).build(cause.run, cause.lead)
+    with sandbox("cpu"):
+        if cause.lead.trial and (trial := cause.lead.trial(cause.run, cause.lead)):
             for _ in range(2):
                 trial.before(), trial.after()
     match = cause.lead

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from importlib import import_module
 
 import torch
 
@@ -78,10 +76,10 @@ def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
     return replay
 
 
-def replay_trial(run: Run, match: Match, budget_s: float) -> Timing:
-    build: Callable[[Run, Match], Trial] = import_module(str(match.trial)).build
+def replay_trial(run: Run, match: Match, budget_s: float) -> Timing | None:
     with _inference_mode_if(bool(match.ops) and all(op.inference_mode for op in match.ops)):
-        return timed(build(run, match), budget_s)
+        trial = match.trial(run, match) if match.trial else None
+        return timed(trial, budget_s) if trial else None
 
 
 def _inference_mode_if(wanted: bool) -> AbstractContextManager[object]:

@@ -127,7 +127,7 @@ class Replayer:
             key: Hashable = match
             with suppress(*((CannotReplay,) if match.trial else ())):
                 recipe = Recipe.of(match.ops, self._run.dataflow(), match.assumed)
-                recipes[key := (recipe.encode(), match.trial, match.count)] = recipe
+                recipes[key := (recipe.encode(), bool(match.trial), match.count)] = recipe
             alike[key].append(match)
         groups = [_Group(found, recipes.get(key), Work.of(self._run, found)) for key, found in alike.items()]
         return sorted(groups, key=_weight, reverse=True)
@@ -136,13 +136,17 @@ class Replayer:
         match, name = group.matches[0], cause.pattern.fix_pass
         device = group.recipe.device if group.recipe else _main_device(self._run)
         self._require_room(group, device)
+        obstacle = None
         with sandbox(device, self._run.threads):
-            if name and group.recipe:
-                with suppress(*((CannotReplay,) if match.trial else ())):
-                    group.by_pass = replay_pass(name, group.recipe, timing_s)
+            try:
+                group.by_pass = replay_pass(name, group.recipe, timing_s) if name and group.recipe else None
+            except CannotReplay as reason:
+                obstacle = reason
             if match.trial and device != "meta":
                 with suppress(*((CannotReplay,) if group.by_pass else ())):
                     group.edit = replay_trial(self._run, match, timing_s)
+        if obstacle and not group.edit:
+            raise obstacle
 
     def _require_room(self, group: _Group, device: str) -> None:
         if _CALLS_NEEDED * group.work.cost_s / len(group.matches) >= self._remaining_s:

@@ -7,11 +7,13 @@ from torchtidy.errors import unknown_name
 from torchtidy.fx.base import Pass
 from torchtidy.packs import implementations
 
+_instances: dict[type[Pass[Any]], Pass[Any]] = {}
+
 
 def passes() -> dict[str, Pass[Any]]:
     """Every pass by name, in the order in which they run, again and again until none finds anything."""
     kinds = sorted(implementations(Pass, "name").values(), key=lambda kind: kind.order)
-    return {kind.name: kind() for kind in kinds}
+    return {kind.name: _instances.setdefault(kind, kind()) for kind in kinds}
 
 
 def select_passes(only: Iterable[str] | None = None, disable: Iterable[str] = ()) -> list[Pass[Any]]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from torchtidy.safety import Safety
 
 if TYPE_CHECKING:
     from torchtidy.graph.ops import Op, UnknownNumber
+    from torchtidy.measure.trial import Trial
+    from torchtidy.model.run import Run
     from torchtidy.source.places import Site
     from torchtidy.trace.trace import Event
 
@@ -35,8 +37,7 @@ class Match:
 
     # The saving is the first of these that can be had: the trial, a replay of the pattern's pass over `ops`,
     # `modelled_s`, `bound_s`, and what the matched work costs.
-    trial: str | None = None  # a module with `build(run, match) -> Trial`
-    details: Any = None  # for that trial
+    trial: Callable[[Run, Match], Trial | None] | None = None  # builds the fix, to be timed
     modelled_s: float | None = None  # per step
     bound_s: float | None = None  # per step
     basis: str = ""  # how the modelled saving or the bound was reached

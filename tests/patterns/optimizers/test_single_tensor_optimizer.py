@@ -16,7 +16,7 @@ from tests.support.advice import (
 )
 from tests.support.gpu import found, of_pattern, real_summary
 from tests.support.trace_builder import A100, TraceBuilder
-from torchtidy.patterns.optimizers.setting_trial import replica
+from torchtidy.patterns.optimizers.replica import replica
 
 SLUG = "single-tensor-optimizer"
 programs = Programs()
@@ -151,7 +151,7 @@ def test_a_cpu_is_told_to_fuse_in_place_of_foreach():
 
 def test_the_replica_leaves_rows_that_were_not_looked_up_without_a_gradient():
     (cause,) = causes_of(built(adamw_with_foreach_groups_and_a_frozen_layer, False), SLUG)
-    described, _, _ = cause.lead.details
+    (described,) = cause.run.facts.optimizers
     tables, layers = replica(described, cause.run.graph).param_groups
     assert tables["params"][0].grad.any(1).sum() == 8
     assert (tables["weight_decay"], layers["amsgrad"], len(layers["params"])) == (0, True, 8)

@@ -1,7 +1,8 @@
 import ast
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from torchtidy.costs.work import Work
 from torchtidy.estimate.unreplayed import shortening_s
@@ -9,7 +10,7 @@ from torchtidy.graph.components import components
 from torchtidy.graph.ops import Op, Value
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules.pattern import Pattern
+from torchtidy.rules import Rule, Trial
 from torchtidy.source.places import source_lines
 from torchtidy.source.search import calls_in_user_files
 
@@ -35,7 +36,17 @@ _FEWEST_LARGE_OPS = 3
 _SHARE_SAVED = 0.5  # half the bytes, and twice the numbers in each vector instruction
 
 
-class Float64Compute(Pattern):
+@dataclass
+class WideOps:
+    ops: list[Op]
+    entry: Op  # by which float64 came in
+
+    @property
+    def weights(self) -> set[int]:
+        return {v.object_id or 0 for op in self.ops for v in _wide_values(op) if v.is_parameter}
+
+
+class Float64Compute(Rule[WideOps]):
     """Heavy ops run in float64 because some data happened to arrive in it.
 
     ## Why it is slow
@@ -68,7 +79,7 @@ class Float64Compute(Pattern):
     safety = "changes-training"
     explains = ("no-mixed-precision",)
 
-    def check(self, run: Run) -> Iterator[Match]:
+    def find_in_run(self, run: Run) -> Iterator[WideOps]:
         graph = run.dataflow()
         if run.facts is not None and run.facts.default_dtype == "float64":
             return
@@ -81,7 +92,56 @@ class Float64Compute(Pattern):
                 if any(_PRODUCTS.match(op.name) for op in heavy) or len(heavy) >= _FEWEST_LARGE_OPS:
                     source = min(heavy.values(), key=_precedence)
                     if not _is_asked_for(source):
-                        yield _match(run, [op for op in ops if op.phase == "forward"], source)
+                        yield WideOps([op for op in ops if op.phase == "forward"], source)
+
+    def describe(self, found: WideOps, run: Run) -> Match:
+        fix = ["data = data.float()  # where it is loaded, or astype(np.float32) before that"]
+        if found.weights:
+            fix.append("model = model.float()  # in place of .double(), before the optimizer is made")
+        match = Match(
+            message=f"{len(found.ops):,} ops run in float64, which {_origin(found.entry)}.",
+            fix="\n".join(fix),
+            ops=found.ops,
+            site=found.entry.site,
+            evidence="likely",
+            basis="half of the time of the float64 ops",
+        )
+        match.modelled_s = shortening_s(Work.of(run, [match]), _SHARE_SAVED)
+        return match
+
+    def trial(self, found: WideOps, run: Run) -> Trial:
+        """The ops, their backward and their optimizer, against the same in float32."""
+        from torchtidy.estimate.subgraph import Subgraph
+
+        from .optimizers.replica import replica
+
+        subgraph, weights = Subgraph(found.ops, run.dataflow()), found.weights
+        is_stepped = any(op.phase == "optimizer" for op in run.dataflow().ops)
+        optimizers = [
+            optimizer
+            for optimizer in (run.facts.optimizers if run.facts and is_stepped else ())
+            if optimizer.stock
+            and any(p.object_id in weights and p.requires_grad for p in optimizer.parameters)
+        ]
+
+        def step_in(dtype: str) -> Callable[[], None]:
+            parts: list[Callable[[], object]] = [subgraph.callable(dtypes={"float64": dtype})]
+            parts += [
+                replica(optimizer, run.dataflow(), weights, dtype=dtype).step for optimizer in optimizers
+            ]
+
+            def step() -> None:
+                for part in parts:
+                    part()
+
+            return step
+
+        return Trial(
+            before=step_in("float64"),
+            after=step_in("float32"),
+            device=found.ops[-1].output.device,
+            basis=f"{len(found.ops):,} ops at the recorded shapes, in float64 and in float32",
+        )
 
 
 def _wide_values(op: Op) -> list[Value]:
@@ -121,25 +181,6 @@ def _is_asked_for(source: Op) -> bool:
         return False
     takes_in = calls_in_user_files(source.site, lambda name, _: name in _CONVERSIONS, nearby=True)
     return not takes_in and bool(calls_in_user_files(source.site, _creates_float64, nearby=True))
-
-
-def _match(run: Run, ops: list[Op], source: Op) -> Match:
-    weights = {value.object_id for op in ops for value in _wide_values(op) if value.is_parameter}
-    fix = ["data = data.float()  # where it is loaded, or astype(np.float32) before that"]
-    if weights:
-        fix.append("model = model.float()  # in place of .double(), before the optimizer is made")
-    match = Match(
-        message=f"{len(ops):,} ops run in float64, which {_origin(source)}.",
-        fix="\n".join(fix),
-        ops=ops,
-        site=source.site,
-        evidence="likely",
-        trial="torchtidy.patterns.float64.trial",
-        details=weights,
-        basis="half of the time of the float64 ops",
-    )
-    match.modelled_s = shortening_s(Work.of(run, [match]), _SHARE_SAVED)
-    return match
 
 
 def _origin(source: Op) -> str:

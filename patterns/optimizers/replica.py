@@ -1,4 +1,4 @@
-"""An optimizer as the run has it, against the same with `fused` or `foreach`."""
+"""A copy of the user's optimizer over tensors of our own, for trials."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -6,30 +6,13 @@ from typing import Any
 
 import torch
 
-from torchtidy.graph.gradients import is_tracked, parameter_ids
+from torchtidy.graph.gradients import is_tracked
 from torchtidy.graph.ops import Graph
 from torchtidy.measure.sandbox import free_bytes
-from torchtidy.measure.trial import CannotReplay, Trial
+from torchtidy.measure.trial import CannotReplay
 from torchtidy.model.facts import Optimizer, Parameter
-from torchtidy.model.match import Match
-from torchtidy.model.run import Run
 
 _TENSORS_PER_PARAMETER = 10  # two copies of it, its gradient, its state and temporaries
-
-
-def build(run: Run, match: Match) -> Trial:
-    described, option, ops = match.details
-    updated = parameter_ids(run.dataflow(), ops)
-    changes = {"foreach": None, "fused": None, option: True}
-    before, after = (replica(described, run.dataflow(), updated, settings=each) for each in ({}, changes))
-    parameters = [parameter for group in before.param_groups for parameter in group["params"]]
-    return Trial(
-        before=before.step,
-        after=after.step,
-        device=str(parameters[0].device),
-        basis=f"{described.stock} over {len(parameters)} parameters of the recorded shapes, {option} or not",
-        per_step=match.count or 1,
-    )
 
 
 def replica(

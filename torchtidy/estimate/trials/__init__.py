@@ -1,1 +1,0 @@
-"""Replays of fixes that are a setting or an edit. Each module has `build(run, match) -> Trial`."""
