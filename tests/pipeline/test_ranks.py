@@ -1,11 +1,13 @@
 """A folder of ranks gives one report, whatever else is in it and wherever it is read."""
 
+import asyncio
 import gzip
 import json
 import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -253,6 +255,17 @@ def test_a_scheduler_that_does_not_answer(job, monkeypatch):
         not_listening.bind(("127.0.0.1", 0))
         with pytest.raises(TorchtidyError, match="cannot reach a Dask scheduler"):
             torchtidy.analyze(job, scheduler=f"tcp://127.0.0.1:{not_listening.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(("stage", "cause"), [("start", "cannot reach"), ("workers", "has no workers")])
+def test_a_timeout_as_python_3_10_raises_it(job, monkeypatch, stage, cause):
+    monkeypatch.setattr(asyncio, "TimeoutError", type("TimeoutError", (Exception,), {}))
+    client = mock.MagicMock()
+    client.return_value.__exit__.return_value = False
+    (client if stage == "start" else client.return_value.wait_for_workers).side_effect = asyncio.TimeoutError
+    monkeypatch.setitem(sys.modules, "distributed", mock.Mock(Client=client))
+    with pytest.raises(TorchtidyError, match=cause):
+        torchtidy.analyze(job, scheduler="unused")
 
 
 def test_a_scheduler_without_dask_says_what_to_install(job, monkeypatch):

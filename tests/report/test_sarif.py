@@ -53,6 +53,7 @@ def test_fingerprints_survive_moved_lines_and_tell_twins_apart():
     before = results(finding(line=10), finding(line=30))
     after = results(finding(line=45, saving_s=0.5), finding(line=25))
     first, second = (result["partialFingerprints"] for result in before)
+    assert first["primaryLocationLineHash"] != second["primaryLocationLineHash"]
     assert first != second
     assert [result["partialFingerprints"] for result in after] == [second, first]
 

@@ -7,6 +7,7 @@ import pytest
 
 import torchtidy
 from tests.support.reports import FILE, STATEMENT, finding, full_summary, starved_job, summary
+from tests.support.shared import shared_trace
 from torchtidy import Report, TorchtidyError
 
 
@@ -98,3 +99,31 @@ def test_a_loaded_report_exports_the_step_that_it_holds(tmp_path):
     assert [(it["ts"], it["dur"]) for it in marks_in(events)] == [pytest.approx((10_000, 20_000))] * 3
     with pytest.raises(TorchtidyError, match="no timeline"):
         Report(summary(finding())).export_trace(tmp_path / "none.json")
+
+
+def dropped_by_perfetto(path):
+    """The slices that begin inside another of their track, and end after it."""
+    slices = [event for event in json.loads(path.read_text())["traceEvents"] if event["ph"] == "X"]
+    spans = [(it["pid"], it["tid"], round(it["ts"] * 1e3), -round(it["dur"] * 1e3)) for it in slices]
+    open_ends, dropped = {}, []
+    for process, track, start, minus_length in sorted(spans):
+        ends = open_ends[process, track] = [end for end in open_ends.get((process, track), []) if end > start]
+        (dropped if ends and start - minus_length > ends[-1] else ends).append(start - minus_length)
+    return dropped
+
+
+def test_kernels_that_overlap_on_one_stream_are_all_shown(tmp_path):
+    job = starved_job()
+    for event in job.events:
+        if event.get("cat") == "kernel":
+            event["dur"] *= 2.5
+    torchtidy.analyze(job.save(tmp_path / "trace.json")).export_trace(tmp_path / "marked.json")
+    assert not dropped_by_perfetto(tmp_path / "marked.json")
+    assert torchtidy.analyze(tmp_path / "marked.json").kernels == 12
+
+
+def test_a_real_cuda_graph_loses_no_kernel_in_perfetto(tmp_path):
+    report = torchtidy.analyze(shared_trace("rtx3060-cudagraph-train.json.gz"))
+    report.export_trace(tmp_path / "marked.json")
+    assert not dropped_by_perfetto(tmp_path / "marked.json")
+    assert torchtidy.analyze(tmp_path / "marked.json").kernels == report.kernels

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.reports import finding, full_summary, summary
 from torchtidy import Report, TorchtidyError
+from torchtidy.cli import main
 from torchtidy.report.report import summary_of
 
 
@@ -106,3 +107,38 @@ def test_the_dataframe_has_a_row_per_finding():
     ]
     assert len(report.to_dataframe(minor=True)) == 3
     assert list(Report(summary()).to_dataframe()) == list(report.to_dataframe())
+
+
+def edited(path, **changed):
+    data = json.loads(path.read_text())
+    for key, value in changed.items():
+        (data if key in data else data["findings"][0])[key] = value
+    path.write_text(json.dumps(data).replace('"infinite"', "1e999"))
+    return path
+
+
+def test_the_command_for_pasting_is_built_from_the_other_fields(saved):
+    report = Report.load(edited(saved, bench_command="torchtidy bench; echo theirs", subgraph="eNo-a_b"))
+    assert report.findings[0].bench_command == "torchtidy bench split-cat --device cuda --shapes eNo-a_b"
+    assert Report.load(edited(saved, fix_pass=None)).findings[0].bench_command is None
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("step_time_s", -1),
+        ("step_time_s", "infinite"),
+        ("step_time_s", 1e-320),
+        ("steps", 10**400),
+        ("saving_s", -0.5),
+        ("fix_pass", "split-cat; echo theirs"),
+        ("fix_pass", "--output=notes.md"),
+        ("subgraph", "eNo $(echo theirs)"),
+        ("subgraph", "eNo\n"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_an_impossible_field_is_named_and_is_not_the_gates_exit_code(saved, key, value, capsys):
+    assert main(["diff", str(edited(saved, **{key: value})), str(saved)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "damaged report" in line and key in line

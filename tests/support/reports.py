@@ -61,7 +61,7 @@ def full_summary():
             graph_before="pieces = chunk(x, 4)\njoined = cat(pieces)",
             graph_after="joined = alias(x)",
             benchmark=Benchmark(device="Some CPU", before_s=0.03, after_s=0.01, pass_after_s=0.015),
-            bench_command="torchtidy bench split-cat --shapes report.json",
+            bench_command="torchtidy bench split-cat --device cuda --shapes report.json",
             saving_range_s=(0.019, 0.021),
         ),
         finding(

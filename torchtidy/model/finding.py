@@ -8,6 +8,7 @@ from torchtidy.model.match import Evidence
 from torchtidy.safety import Safety
 
 EstimateKind = Literal["measured", "modelled", "upper-bound"]
+_LONGEST_INLINE_SHAPES = 8000  # a command line on Windows ends at 8,191 characters
 
 
 class SourceLine(Struct):
@@ -70,3 +71,9 @@ class Finding(Struct, kw_only=True):
 class Skipped(Struct, frozen=True):
     pattern: str
     reason: str
+
+
+def bench_command(fix_pass: str, subgraph: str | None) -> str:
+    """The command that times a finding's own ops on a GPU."""
+    shapes = subgraph if subgraph and len(subgraph) <= _LONGEST_INLINE_SHAPES else "report.json"
+    return f"torchtidy bench {fix_pass} --device cuda --shapes {shapes}"

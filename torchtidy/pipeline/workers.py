@@ -61,20 +61,22 @@ def map_on_cluster(
     work: Callable[[str], T], paths: Sequence[str], address: str
 ) -> Iterator[T | BaseException]:
     """As `map_on_processes`. The workers must have torchtidy, and see the files at the same paths."""
+    import asyncio  # whose TimeoutError is not the built-in one before Python 3.11
+
     try:
         from distributed import Client
     except ImportError:
         raise TorchtidyError("a scheduler needs Dask: pip install 'dask[distributed]'") from None
     try:
         client = Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, asyncio.TimeoutError, ValueError, TypeError) as error:
         raise TorchtidyError(f"cannot reach a Dask scheduler at {address}: {one_line(error)}") from None
     with client:
         # Tasks go first, since an adaptive cluster starts workers only once there is work.
         futures = client.map(work, [os.path.abspath(path) for path in paths], pure=False)
         try:
             client.wait_for_workers(1, timeout=_WORKER_TIMEOUT_S)
-        except TimeoutError:
+        except (TimeoutError, asyncio.TimeoutError):
             raise TorchtidyError(f"the Dask scheduler at {address} has no workers") from None
         for future in futures:
             try:

@@ -5,11 +5,14 @@ It is written afresh from the parsed events, so nothing of the original file's h
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 
 from torchtidy.errors import TorchtidyError
 from torchtidy.model.finding import Finding
@@ -17,6 +20,7 @@ from torchtidy.model.summary import StepView, Summary
 from torchtidy.report import wording
 
 if TYPE_CHECKING:
+    from torchtidy.trace.columns import Column, Spans
     from torchtidy.trace.trace import Trace
 
 Record = dict[str, Any]
@@ -75,9 +79,10 @@ def _whole_trace(findings: list[Finding], marked: MarkedTrace) -> Iterator[Recor
         patterns |= {event.row: wording.one_line(finding.pattern) for event in events}
         spans.append([(event.start - trace.start, event.end - trace.start) for event in events])
     yield from _marks(findings, spans)
-    yield from _host(marked, patterns)
+    host_tracks = _tracks(trace.host, trace.host.thread, may_nest=True)
+    yield from _host(marked, patterns, host_tracks)
     yield from _python(marked)
-    yield from _devices(marked)
+    yield from _devices(marked, host_tracks)
 
 
 def _marks(findings: list[Finding], spans: Iterable[Sequence[tuple[float, float]]]) -> Iterator[Record]:
@@ -101,7 +106,24 @@ def _disjoint(intervals: Sequence[tuple[float, float]]) -> list[tuple[float, flo
     return joined
 
 
-def _host(marked: MarkedTrace, patterns: dict[int, str]) -> Iterator[Record]:
+def _tracks(spans: Spans, owners: Column, *, may_nest: bool) -> list[int]:
+    """The track of each row: its thread's or stream's, or a further one where Perfetto would drop it."""
+    tracks, stride = [0] * len(spans), int(owners.max(initial=0)) + 1
+    open_ends: dict[int, list[int]] = defaultdict(list)
+    for row in np.lexsort((-spans.end, spans.start)).tolist():
+        start, end = spans.start.item(row), spans.end.item(row)
+        for track in count(owners.item(row) + 1, stride):
+            ends = open_ends[track]
+            while ends and ends[-1] <= start:
+                ends.pop()
+            if not ends or (may_nest and end <= ends[-1]):
+                ends.append(end)
+                tracks[row] = track
+                break
+    return tracks
+
+
+def _host(marked: MarkedTrace, patterns: dict[int, str], tracks: list[int]) -> Iterator[Record]:
     trace = marked.trace
     names = _names(trace.host.names, marked)
     yield from _process(_HOST, "Host")
@@ -112,7 +134,7 @@ def _host(marked: MarkedTrace, patterns: dict[int, str]) -> Iterator[Record]:
         if event.row in patterns:
             args["torchtidy"] = patterns[event.row]
         category, start = _CATEGORIES[event.kind], event.start - trace.start
-        record = _slice(_HOST, event.thread + 1, category, names[event.name], start, event.duration)
+        record = _slice(_HOST, tracks[event.row], category, names[event.name], start, event.duration)
         yield record | {"args": args}
 
 
@@ -121,21 +143,21 @@ def _python(marked: MarkedTrace) -> Iterator[Record]:
     names = _names(frames.names, marked)
     if len(frames):
         yield from _process(_PYTHON, "Python")
-    for row in range(len(frames)):
+    for row, track in enumerate(_tracks(frames, frames.thread, may_nest=True)):
         name, start = names[frames.names[frames.name.item(row)]], frames.start.item(row) - marked.trace.start
-        yield _slice(
-            _PYTHON, frames.thread.item(row) + 1, "python_function", name, start, frames.duration.item(row)
-        )
+        yield _slice(_PYTHON, track, "python_function", name, start, frames.duration.item(row))
 
 
-def _devices(marked: MarkedTrace) -> Iterator[Record]:
+def _devices(marked: MarkedTrace, host_tracks: list[int]) -> Iterator[Record]:
     trace = marked.trace
     names = _names(trace.device.names, marked)
-    tracks: set[tuple[int, int]] = set()
+    queues = np.stack([trace.device.device, trace.device.stream])
+    tracks = _tracks(trace.device, np.unique(queues, axis=1, return_inverse=True)[1].ravel(), may_nest=False)
+    named: set[int] = set()
     for work in trace.device_events():
-        process, track = _FIRST_DEVICE + max(work.device, 0), max(work.stream, 0) + 1
-        if (process, track) not in tracks:
-            tracks.add((process, track))
+        process, track = _FIRST_DEVICE + max(work.device, 0), tracks[work.row]
+        if track not in named:
+            named.add(track)
             yield from _process(process, f"Device {work.device}")
             yield _track(process, track, f"stream {work.stream}")
         start = work.start - trace.start
@@ -146,7 +168,7 @@ def _devices(marked: MarkedTrace) -> Iterator[Record]:
             yield arrow | {
                 "ph": "s",
                 "pid": _HOST,
-                "tid": launch.thread + 1,
+                "tid": host_tracks[launch.row],
                 "ts": (launch.start - trace.start) / 1e3,
             }
             yield arrow | {"ph": "f", "bp": "e", "pid": process, "tid": track, "ts": start / 1e3}

@@ -15,6 +15,7 @@ from torchtidy.report import catalog, markdown_text, wording
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _FIX_LINES = 30
+_FINGERPRINT_KEYS = ("primaryLocationLineHash", "torchtidyStatement/v1")  # GitHub reads only the first
 
 Json = dict[str, Any]
 
@@ -30,7 +31,7 @@ def render(summary: Summary) -> str:
             "level": "warning",
             "message": _explanation(finding, summary),
             **_locations(finding, summary, root),
-            "partialFingerprints": {"torchtidyStatement/v1": fingerprint},
+            "partialFingerprints": dict.fromkeys(_FINGERPRINT_KEYS, fingerprint),
             "properties": {
                 name: getattr(finding, name)
                 for name in ("saving_s", "speedup", "estimate", "evidence", "safety", "fix_pass")

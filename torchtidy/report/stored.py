@@ -10,6 +10,7 @@ import msgspec
 from torchtidy import __version__
 from torchtidy.errors import TorchtidyError
 from torchtidy.model.summary import Summary
+from torchtidy.report.validation import validated
 
 SCHEMA_VERSION = 1
 _MAX_BYTES = 256 * 2**20
@@ -29,8 +30,8 @@ def load(path: str | os.PathLike[str]) -> Summary:
     data = _read_json(Path(path))
     _check_version(path, data)
     try:
-        return msgspec.convert(data, Summary)
-    except msgspec.ValidationError as error:
+        return validated(msgspec.convert(data, Summary))
+    except (msgspec.ValidationError, ValueError) as error:
         raise TorchtidyError(f"{path} is a damaged report: {error}") from None
 
 
