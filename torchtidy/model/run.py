@@ -14,7 +14,8 @@ from torchtidy.trace.timeline import Timeline
 if TYPE_CHECKING:
     from torchtidy.graph.ops import Graph, Op
     from torchtidy.model.facts import Facts
-    from torchtidy.source.places import Site
+    from torchtidy.model.samples import Samples
+    from torchtidy.source.places import Frame, Site
     from torchtidy.trace.trace import Event, Trace
 
 T = TypeVar("T")
@@ -31,6 +32,10 @@ class Run:
     threads: int | None = None  # torch's intra-op threads
     warnings: list[str] = field(default_factory=list)
     matches: dict[str, list[Match]] = field(default_factory=dict, repr=False)  # of the patterns run so far
+    samples: Samples | None = None  # of the Python stack, during the trace
+    worker_stacks: dict[tuple[Frame, ...], float] = field(
+        default_factory=dict
+    )  # seconds, in loaders' workers
     _memo: dict[Callable[[Run], Any], Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
@@ -39,6 +39,34 @@ class Frames(Spans):
                 self._sites_by_stack[stack] = _site(stack, exact=False)
             self._sites[row] = self._sites_by_stack[stack]
         return self._sites[row]
+
+    def only(self, is_wanted: Callable[[Frame], bool]) -> Frames:
+        """The modules, and the functions that pass the test."""
+
+        def passes(name: str) -> bool:
+            frame = parse_frame(name)
+            return name.startswith(_MODULE) or (frame is not None and is_wanted(frame))
+
+        rows = self.where(passes) & (self.end > self.start)
+        return Frames(self.names, self.name[rows], self.start[rows], self.end[rows], self.thread[rows])
+
+    def stacks(self) -> tuple[Column, list[Site]]:
+        """For each row an index into the distinct stacks, and those."""
+        numbers: dict[tuple[int, int], int] = {}
+        stack = [-1] * (len(self) + 1)
+        for row, (parent, name) in enumerate(zip(self.parent.tolist(), self.name.tolist(), strict=True)):
+            stack[row] = numbers.setdefault((stack[parent], name), len(numbers))
+        chains: list[tuple[str, ...]] = []
+        for caller, name in numbers:
+            chains.append((self.names[name], *(chains[caller] if caller >= 0 else ())))
+        return np.array(stack[:-1], np.int64), [_site(chain, exact=False) for chain in chains]
+
+    def changes(self, thread: int) -> tuple[Column, Column]:
+        """Each time at which a thread's innermost frame changes, and that frame's row from then on, or -1."""
+        rows = np.flatnonzero(self.thread == thread)
+        times = np.concatenate(([0], self.end[rows[::-1]], self.start[rows]))
+        order = np.argsort(times, kind="stable")
+        return times[order], np.concatenate(([-1], self.parent[rows[::-1]], rows))[order]
 
     @cached_property
     def _thread_rows(self) -> dict[int, tuple[int, Column]]:

@@ -1,0 +1,186 @@
+"""Samples the Python stack of the loop's thread, at fixed moments of the wall clock.
+
+A timer signal takes the samples while Python runs. Its handler has to wait for native code, and after an
+operator such as `a @ b` Python gets to it only at a later line. So once the signal is overdue, a second
+thread takes them: it can run just when native code has released the GIL. Where there can be no signal, that
+thread samples alone, and short runs of Python go to the native call that follows them.
+"""
+
+import _thread
+import dis
+import os
+import sys
+import threading
+from array import array
+from collections import Counter
+from time import monotonic_ns
+from types import CodeType, FrameType
+
+import numpy as np
+
+from torchtidy import compat
+from torchtidy.capture.alarm import Alarm
+from torchtidy.model.samples import Samples
+from torchtidy.source.places import Frame
+
+# Short steps need close samples. The period doubles quickly up to the usual one, and then as a bound on
+# memory. It is no round number, so that it does not keep time with a loop that sleeps.
+_FIRST_PERIOD_NS = 257_000
+_USUAL_PERIOD_NS = 2_000_000
+_FIRST_SAMPLES = 64
+_USUAL_SAMPLES = 4096
+_OVERDUE_NS = 150_000
+_MOST_FRAMES = 256
+_THREAD_EXIT_S = 1.0
+
+_running: set["Sampler"] = set()
+
+
+class Sampler:
+    """Keeps code objects and numbers, and never a frame, which would keep its tensors alive."""
+
+    def __init__(self) -> None:
+        self._alarm = Alarm(self._on_signal)
+        self._thread = threading.get_ident()
+        self._codes: dict[int, CodeType] = {}
+        self._stacks: dict[tuple[int, ...], int] = {}  # a code's id and its instruction, for each frame
+        self._taken = array("q")  # in fours: the first moment, the period, how many moments, the stack
+        self._pauses = array("q")  # in pairs
+        self._due = self._period = _FIRST_PERIOD_NS
+        self._left = _FIRST_SAMPLES  # until the period doubles
+        self._stopping = threading.Lock()
+        self._watching = threading.Lock()
+
+    def start(self, *, use_signal: bool = True) -> None:
+        _running.add(self)
+        self._stopping.acquire()
+        self._watching.acquire()
+        self._due = monotonic_ns() + self._period
+        try:
+            # Unlike a `threading.Thread`, it is in no list of the program's threads and gets no trace hooks.
+            _thread.start_new_thread(self._watch, ())
+        except RuntimeError:  # the process may have no more threads
+            self._watching.release()
+        if use_signal:
+            self._alarm.open()
+            self._alarm.set(self._due)
+
+    def stop(self) -> None:
+        if self in _running:
+            _running.remove(self)
+            self._stopping.release()
+            self._alarm.close()
+            if self._watching.acquire(timeout=_THREAD_EXIT_S):
+                self._watching.release()
+
+    def samples(self, shift_ns: int) -> Samples:
+        """`shift_ns` takes a reading of `time.monotonic_ns` to the trace's clock."""
+        first, period, count, stack = np.array(self._taken, np.int64).reshape(-1, 4).T
+        position = np.arange(count.sum()) - np.repeat(np.cumsum(count) - count, count)
+        time = np.repeat(first, count) + position * np.repeat(period, count) + shift_ns
+        order = np.argsort(time, kind="stable")
+        pause_start, pause_end = np.array(self._pauses, np.int64).reshape(-1, 2).T + shift_ns
+        return Samples(
+            stacks=self._frames(),
+            time=time[order],
+            stack=np.repeat(stack, count)[order],
+            pause_start=pause_start,
+            pause_end=pause_end,
+        )
+
+    def seconds_by_stack(self) -> Counter[tuple[Frame, ...]]:
+        stacks, seconds = self._frames(), Counter[tuple[Frame, ...]]()
+        for _, period, count, stack in np.array(self._taken, np.int64).reshape(-1, 4).tolist():
+            seconds[stacks[stack]] += period * count / 1e9
+        return seconds
+
+    @compat.hide_from_dynamo
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        now = monotonic_ns()
+        try:
+            if now >= self._due:
+                self._take(now, frame)
+            self._pauses.extend((now, monotonic_ns()))
+            self._alarm.set(self._due)
+        except RecursionError:  # the program is at the limit, and would not have passed it
+            pass
+
+    def _watch(self) -> None:
+        try:
+            while not self._stopping.acquire(timeout=max(self._due + _OVERDUE_NS - monotonic_ns(), 0) / 1e9):
+                now = monotonic_ns()
+                if now >= self._due + _OVERDUE_NS:
+                    self._take(now, *self._running_frames())
+            self._stopping.release()
+        finally:
+            self._watching.release()
+
+    def _running_frames(self) -> list[FrameType | None]:
+        """On a device, autograd runs hooks and custom functions on a thread that Python did not start."""
+        frames = sys._current_frames()
+        own = frames.pop(self._thread, None)
+        if own is not None and own.f_code.co_filename.endswith(os.path.join("torch", "autograd", "graph.py")):
+            del frames[threading.get_ident()]
+            for frame in frames.values():
+                if _outermost(frame).f_code.co_filename != threading.__file__:
+                    return [frame, own]
+        return [own]
+
+    def _take(self, now: int, *innermost: FrameType | None) -> None:
+        """The stack stands for every moment that has passed since the last sample."""
+        due, period = self._due, self._period
+        count = max((now - due) // period + 1, 0)
+        self._due = due + count * period
+        places: list[int] = []
+        for frame in innermost:
+            while frame is not None and len(places) < 2 * _MOST_FRAMES:
+                code = frame.f_code
+                self._codes[id(code)] = code
+                places += id(code), frame.f_lasti
+                frame = frame.f_back
+        self._taken.extend((due, period, count, self._stacks.setdefault(tuple(places), len(self._stacks))))
+        self._left -= 1
+        if self._left <= 0:
+            self._period *= 2
+            self._left = _FIRST_SAMPLES if self._period < _USUAL_PERIOD_NS else _USUAL_SAMPLES
+
+    def _frames(self) -> list[tuple[Frame, ...]]:
+        keyed = [list(zip(stack[::2], stack[1::2], strict=True)) for stack in list(self._stacks)]
+        frames = {
+            key: _frame_at(self._codes[key[0]], key[1]) for key in {k for stack in keyed for k in stack}
+        }
+        # Python looks for signals as a function begins. The time before that was its caller's.
+        keyed = [
+            stack[1:] if stack and _is_entry(self._codes[stack[0][0]], stack[0][1]) else stack
+            for stack in keyed
+        ]
+        return [tuple(frames[key] for key in stack) for stack in keyed]
+
+
+def _outermost(frame: FrameType) -> FrameType:
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _frame_at(code: CodeType, instruction: int) -> Frame:
+    """The jump back of a loop may have no line, and then counts with the line before it."""
+    line = code.co_firstlineno
+    for start, _, number in code.co_lines():
+        if start > instruction:
+            break
+        line = number or line
+    return Frame(code.co_filename, line, code.co_name)
+
+
+def _is_entry(code: CodeType, instruction: int) -> bool:
+    return instruction < 0 or (dis.opname[code.co_code[instruction]] == "RESUME")
+
+
+def _abandon_in_child() -> None:
+    while _running:
+        _running.pop()._alarm.close(in_child=True)
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_abandon_in_child)

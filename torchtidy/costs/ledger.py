@@ -1,0 +1,136 @@
+"""Accounts for all of a step's time, without the profiler's distortion. The profile's tables are sums of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchtidy.costs import stacks
+from torchtidy.costs.slices import BACKWARD, FORWARD, NOWHERE, PYTHON, Slices
+from torchtidy.model.run import Run
+from torchtidy.source.places import Site
+from torchtidy.trace.columns import RUNTIME, Column
+from torchtidy.trace.intervals import Intervals
+
+Floats = NDArray[np.float64]
+
+# The columns of `Ledger.by_site`. The first three are the kinds of time.
+OPS, HOST, DEVICE = range(3, 6)
+# Profiling an event costs a few microseconds. A larger difference between steps has other causes.
+_MOST_OVERHEAD_NS = 10_000
+_MOST_DISPATCH_SLOWDOWN = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ledger:
+    """Columns with a row for each slice of the host's time, and then for each device event.
+
+    Get it with `run.shared(Ledger.of)`. Times are seconds per step.
+    """
+
+    sites: list[Site]
+    site: Column  # index into `sites`
+    kind: Column  # FORWARD, BACKWARD or PYTHON
+    op: Column  # the row in the trace of the outermost op, or -1
+    kernel: Column  # the row of the device event, or -1 for a slice
+    count: Floats  # how often per step its op or device event begins here
+    time: Floats  # by how much it lengthens the step
+    host: Floats
+    device: Floats
+
+    @classmethod
+    def of(cls, run: Run) -> Ledger:
+        slices, timeline, trace = run.shared(Slices), run.timeline, run.trace
+        period, device = timeline.period, trace.device
+        kept = _without_overhead(run, slices)
+        waiting = (
+            Intervals.union(timeline.waits.start, timeline.waits.end)
+            if timeline.has_device
+            else Intervals.union()
+        )
+        paused = _pauses(run)
+        on_device = _device_sets_pace(run, waiting)
+
+        def amount(time: Intervals) -> Floats:
+            return (time - paused).between(slices.start, slices.end) * kept
+
+        host_time = amount(timeline.steady - on_device)
+        # Of kernels that overlap, the one that began first has the time, with the gap before it.
+        done = np.maximum.accumulate(device.end)
+        device_time = (timeline.steady & on_device).between(np.append(0, done[:-1])[: len(done)], done)
+        total = host_time.sum() + device_time.sum() + (timeline.window - timeline.steady).total
+        scale = run.step_time_s / total if total else 0.0
+
+        op_rows = np.append(slices.ops.rows, -1)[slices.op]
+        count = np.zeros(len(op_rows))
+        typical = timeline.steady_host[slices.ops.rows]
+        np.add.at(count, slices.at(slices.ops.start[typical]), 1 / period.count)
+        launch = np.where(device.launch >= 0, slices.at(np.append(trace.host.start, 0)[device.launch]), -1)
+
+        def with_launches(column: Column, unlinked: int) -> Column:
+            return np.append(column, np.append(column, unlinked)[launch])
+
+        per_step = 1e-9 / period.count
+        host = amount(period.on_host.time - period.startup - waiting) * per_step
+        launched_kind = np.append(np.where(slices.kind == BACKWARD, BACKWARD, FORWARD), FORWARD)[launch]
+        return cls(
+            sites=slices.sites,
+            site=with_launches(slices.site, NOWHERE),
+            kind=np.append(slices.kind, launched_kind),
+            op=with_launches(op_rows, -1),
+            kernel=np.append(np.full(len(op_rows), -1), np.arange(len(device))),
+            count=np.append(count, timeline.steady_device / period.count),
+            time=np.append(host_time, device_time) * scale,
+            host=np.append(host, np.zeros(len(device))),
+            device=np.append(np.zeros(len(op_rows)), device.duration * timeline.steady_device * per_step),
+        )
+
+
+def by_site(run: Run) -> Floats:
+    """A row for each site of the ledger: FORWARD, BACKWARD, PYTHON, OPS, HOST and DEVICE."""
+    ledger = run.shared(Ledger.of)
+    is_call = (
+        (ledger.kernel < 0)
+        & (ledger.kind == FORWARD)
+        & (np.append(run.trace.host.kind, RUNTIME)[ledger.op] != RUNTIME)
+    )
+    times = (ledger.time * (ledger.kind == kind) for kind in (FORWARD, BACKWARD, PYTHON))
+    columns = (*times, ledger.count * is_call, ledger.host, ledger.device)
+    return np.stack([np.bincount(ledger.site, column, len(ledger.sites)) for column in columns], axis=1)
+
+
+def _pauses(run: Run) -> Intervals:
+    samples = run.samples
+    return Intervals.union() if samples is None else Intervals.union(samples.pause_start, samples.pause_end)
+
+
+def _without_overhead(run: Run, slices: Slices) -> Floats:
+    """The share of each slice that an unprofiled step has too. The overhead goes by the number of events."""
+    if not run.unprofiled_steps_s:
+        return np.ones(len(slices.start))
+    host, timeline, calls = run.trace.host, run.timeline, slices.calls
+    is_own = slices.passing(stacks.is_profilers_own)[slices.site]
+    own = Intervals.union(slices.start[is_own], slices.end[is_own]) | _pauses(run)
+    start, end = timeline.period.bounds
+    # Other work on the machine only ever adds time, so the shortest steps are the ones to compare.
+    added = (end - start - own.between(start, end)).min() - min(run.unprofiled_steps_s) * 1e9
+    events = host.stop[calls.rows] - calls.rows
+    per_step = events[timeline.steady_host[calls.rows]].sum() / timeline.period.count
+    overhead = np.clip(added / max(per_step, 1), 0, _MOST_OVERHEAD_NS) * events
+    length = np.bincount(slices.call + 1, slices.end - slices.start, len(events) + 1)[1:]
+    share = np.maximum(1 - overhead / np.maximum(length, 1), 1 / _MOST_DISPATCH_SLOWDOWN)
+    return np.where(is_own, 0.0, np.append(share, 1.0)[slices.call])
+
+
+def _device_sets_pace(run: Run, waiting: Intervals) -> Intervals:
+    """The runs of device work that the host ends up waiting for. The rest is hidden behind the host."""
+    timeline = run.timeline
+    if not timeline.has_device:
+        return Intervals.union()
+    queued = Intervals.union(timeline.ready, run.trace.device.end)
+    is_awaited = waiting.between(queued.start, queued.end) > 0
+    last = timeline.window.end[-1:]
+    is_behind = (queued.start < last.sum()) & (queued.end >= last.sum())
+    return queued.pick(is_awaited | is_behind)
