@@ -1,8 +1,9 @@
-"""One session of torch's profiler."""
+"""One session of torch's profiler, with samples of the Python stack beside it."""
 
 import mmap
 import tempfile
 from pathlib import Path
+from time import monotonic_ns
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch.profiler import ProfilerActivity
 from torchtidy import compat
 from torchtidy.capture.clock import Moment, active_device, made_current
 from torchtidy.capture.quiet import filtered_stderr
+from torchtidy.capture.sampler import Sampler
+from torchtidy.model.samples import Samples
 from torchtidy.trace.reader import read_trace
 from torchtidy.trace.trace import Trace
 
@@ -23,6 +26,8 @@ class KinetoSession:
         activities = {ProfilerActivity.CPU, kind or ProfilerActivity.CPU}
         # With shapes on, the profiler also keeps the addresses of tensors from being used again.
         self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        self.sampler = Sampler()
+        self._step_starts: dict[str, int] = {}  # on the sampler's clock, by the name in the trace
         self._step: Any = None
         self._number = 0
         self._unfinished: int | None = None
@@ -38,6 +43,7 @@ class KinetoSession:
     def begin_step(self, number: int) -> None:
         self._number = number
         self._step = compat.open_range(f"ProfilerStep#{number}")
+        self._step_starts[f"ProfilerStep#{number}"] = self._step_starts["unfinished"] = monotonic_ns()
 
     def end_step(self, *, is_whole: bool = True) -> None:
         if self._step is not None:
@@ -47,6 +53,7 @@ class KinetoSession:
 
     def stop(self) -> None:
         self.end_step(is_whole=False)
+        self.sampler.stop()
         if self._is_running:
             self._is_running = False
             with made_current(self.device):  # which it waits for
@@ -70,6 +77,11 @@ class KinetoSession:
 
     def read(self, folder: str) -> Trace:
         return read_trace(self.export(folder))
+
+    def samples(self, trace: Trace) -> Samples | None:
+        """On the clock of this session's trace. The step whose start was noted soonest ties the two."""
+        shifts = [step.start - self._step_starts[step.name] for step in trace.named(*self._step_starts)]
+        return self.sampler.samples(max(shifts)) if shifts else None
 
 
 def _rename(path: Path, old: str, new: str) -> None:

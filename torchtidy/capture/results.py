@@ -56,6 +56,7 @@ def _best_of(windows: Sequence[Window], folder: str) -> Run:
     unrecorded = [window for window in ranked if window.recorder is None]
     traced = max(unrecorded, key=lambda window: window.steps, default=ranked[0])
     run = Run(traced.kineto.read(folder))
+    run.samples = traced.kineto.samples(run.trace)
     if traced.is_superseded:
         run.warnings.append("The block ended before a whole step was captured: these steps are parts of one.")
     elif traced.recorder is not None:

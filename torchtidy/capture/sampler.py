@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from array import array
-from collections import Counter
+from collections import defaultdict
 from time import monotonic_ns
 from types import CodeType, FrameType
 
@@ -88,8 +88,9 @@ class Sampler:
             pause_end=pause_end,
         )
 
-    def seconds_by_stack(self) -> Counter[tuple[Frame, ...]]:
-        stacks, seconds = self._frames(), Counter[tuple[Frame, ...]]()
+    def seconds_by_stack(self) -> dict[tuple[Frame, ...], float]:
+        stacks = self._frames()
+        seconds: dict[tuple[Frame, ...], float] = defaultdict(float)
         for _, period, count, stack in np.array(self._taken, np.int64).reshape(-1, 4).tolist():
             seconds[stacks[stack]] += period * count / 1e9
         return seconds
@@ -118,9 +119,9 @@ class Sampler:
     def _running_frames(self) -> list[FrameType | None]:
         """On a device, autograd runs hooks and custom functions on a thread that Python did not start."""
         frames = sys._current_frames()
+        del frames[threading.get_ident()]  # or this frame would hold them all in a cycle
         own = frames.pop(self._thread, None)
         if own is not None and own.f_code.co_filename.endswith(os.path.join("torch", "autograd", "graph.py")):
-            del frames[threading.get_ident()]
             for frame in frames.values():
                 if _outermost(frame).f_code.co_filename != threading.__file__:
                     return [frame, own]

@@ -97,6 +97,8 @@ class Windows:
             self._is_starting = True
             window.kineto.start()
             self._is_starting = False
+        # The recorder's trace function would run in the signal's handler, and the handler in it.
+        window.kineto.sampler.start(use_signal=not record)
         window.kineto.begin_step(step)
         if window.recorder is not None:
             window.recorder.start()

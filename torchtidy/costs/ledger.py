@@ -1,4 +1,4 @@
-"""Accounts for all of a step's time, without the profiler's distortion. The profile's tables are sums of it."""
+"""All of a step's time, without the profiler's distortion. The profile's tables are sums of it."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Ledger:
         host_time = amount(timeline.steady - on_device)
         # Of kernels that overlap, the one that began first has the time, with the gap before it.
         done = np.maximum.accumulate(device.end)
-        device_time = (timeline.steady & on_device).between(np.append(0, done[:-1])[: len(done)], done)
+        device_time = (timeline.steady & on_device).between(np.append(0, done)[:-1], done)
         total = host_time.sum() + device_time.sum() + (timeline.window - timeline.steady).total
         scale = run.step_time_s / total if total else 0.0
 
@@ -82,7 +82,7 @@ class Ledger:
             op=with_launches(op_rows, -1),
             kernel=np.append(np.full(len(op_rows), -1), np.arange(len(device))),
             count=np.append(count, timeline.steady_device / period.count),
-            time=np.append(host_time, device_time) * scale,
+            time=np.append(host_time, device_time).astype(np.float64) * float(scale),
             host=np.append(host, np.zeros(len(device))),
             device=np.append(np.zeros(len(op_rows)), device.duration * timeline.steady_device * per_step),
         )

@@ -33,7 +33,7 @@ class Succession:
         rows = np.flatnonzero(host.outermost(chosen))
         self.rows = rows[np.argsort(host.start[rows], kind="stable")]
         self.end = np.maximum.accumulate(host.end[self.rows])
-        self.start = np.maximum(host.start[self.rows], np.append(0, self.end[:-1])[: len(rows)])
+        self.start = np.maximum(host.start[self.rows], np.append(0, self.end)[:-1])
 
     def at(self, times: Column) -> Column:
         """The position of the event that runs at each time, or -1."""
@@ -122,7 +122,8 @@ class Slices:
     @cached_property
     def _approach(self) -> Column:
         """The time between each call and the one before."""
-        return self.calls.start - np.append(0, self.calls.end[:-1])[: len(self.calls.rows)]
+        gaps: Column = self.calls.start - np.append(0, self.calls.end)[:-1]
+        return gaps
 
     def _traced_sites(self, rows: Column) -> Column:
         trace = self._run.trace
@@ -199,7 +200,8 @@ class Slices:
         seen = np.where(is_free, between, np.where(is_node, backward, forward))
         moved = is_free | in_callback | in_function | is_unplaced
         self.site = np.where(moved, self._with_modules(seen, moved), self.site)
-        return in_callback | in_function
+        in_python: Mask = in_callback | in_function
+        return in_python
 
     def _with_modules(self, seen: Column, moved: Mask) -> Column:
         """A sample does not say which module runs, so take the one that holds the calls on both sides."""
