@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN = $(VENV)/bin
+CUDA_VENV ?= .venv-cuda
+SIMULATED = $(CUDA_VENV)/bin/python -m tests.simulated_gpu
 
-.PHONY: demo test test-slow lint test-cuda test-versions docs suite
+.PHONY: demo test test-slow lint test-simulated test-cuda test-versions docs suite
 
 demo: $(VENV)/.installed
 	$(BIN)/torchtidy run -o demo-report.html -o demo-report.json examples/train_demo.py
@@ -20,6 +22,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy torchtidy patterns
+
+# The CUDA tests, with a CUDA build of torch (6 GB) and no GPU. Needs x86-64 Linux and g++.
+test-simulated: $(CUDA_VENV)/.installed-cuda
+	$(SIMULATED) -m pytest -n 2 --dist loadfile -m 'cuda and not slow'
 
 test-cuda: $(VENV)/.installed-dev
 	$(BIN)/torchtidy bench --device cuda
@@ -43,4 +49,9 @@ $(VENV)/.installed: setup.cfg
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet 'torch==$(TORCH)' --editable '.[dev]'
+	touch $@
+
+$(CUDA_VENV)/.installed-cuda: setup.cfg
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 --editable '.[dev]'
 	touch $@

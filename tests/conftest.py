@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 import sys
 
@@ -7,20 +8,31 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
+from tests import simulated_gpu
+
 
 def pytest_collection_finish():
     # Each profile() scans the heap, and what the imports made is most of it.
     gc.freeze()
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m cuda` selects
 def pytest_collection_modifyitems(items):
-    needing_cuda = [item for item in items if item.get_closest_marker("cuda")]
-    if needing_cuda:
-        import torch
+    for item in items:
+        if item.get_closest_marker("real_gpu") or item.get_closest_marker("simulated_gpu"):
+            item.add_marker("cuda")
 
-        if not torch.cuda.is_available():
-            for item in needing_cuda:
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("cuda"):
+        return
+    if simulated_gpu.is_active():
+        if item.get_closest_marker("real_gpu"):
+            pytest.skip("needs a real GPU: the simulated one computes nothing")
+    elif item.get_closest_marker("simulated_gpu"):
+        pytest.skip("needs the simulated GPU: see `make test-simulated`")
+    elif not importlib.import_module("torch").cuda.is_available():
+        pytest.skip("needs a CUDA device")
 
 
 @pytest.fixture(autouse=True, scope="module")
