@@ -11,10 +11,11 @@ import torch
 from torch import fx
 
 from torchtidy.estimate.recipe import Recipe
-from torchtidy.estimate.subgraph import Exercise, exercise_of, module_of
+from torchtidy.estimate.subgraph import harness_of, module_of
 from torchtidy.fx.rewrite import rewrite
 from torchtidy.graph.ops import Value
 from torchtidy.graph.regions import in_order, outside_inputs
+from torchtidy.measure.harness import Harness
 from torchtidy.measure.stand_ins import make_tensor
 from torchtidy.measure.trial import CannotReplay, Trial
 from torchtidy.model.facts import Optimizer, Parameter
@@ -32,20 +33,20 @@ _PASSES = ("vectorize-loop", "batch-chunk-ops", "batch-linears")
 
 def build(edit: HandEdit, run: Run, match: Match) -> Trial:
     recipe = Recipe.of(match.ops, run.dataflow(), match.assumed)
-    exercise = exercise_of(recipe)
-    before = [_training(exercise, module_of(recipe), edit)]
+    harness = harness_of(recipe)
+    before = [_training(harness, module_of(recipe), edit)]
     basis = "the matched ops were replayed at the recorded shapes, one by one and "
     if edit.scattered is not None:
-        after = [_scatter(edit.scattered, int(match.count or 1), exercise.has_backward)]
+        after = [_scatter(edit.scattered, int(match.count or 1), harness.has_backward)]
         basis += "as one index_add"
     elif edit.widened is not None:
-        after = [_wide_linear(edit.widened, exercise.has_backward)]
+        after = [_wide_linear(edit.widened, harness.has_backward)]
         basis += "as one wide linear"
     else:
         after = [_batched(run, match, edit)]
         basis += "batched at full length" if edit.padded else "batched"
     ids = {value.object_id or 0 for group in edit.stacked for value in group}
-    for optimizer in run.facts.optimizers if run.facts and exercise.has_backward else ():
+    for optimizer in run.facts.optimizers if run.facts and harness.has_backward else ():
         if optimizer.stock and any(parameter.object_id in ids for parameter in optimizer.parameters):
             before.append(replica(optimizer, run.dataflow(), ids).step)
             after.append(replica(_with_stacks(optimizer, edit.stacked), run.dataflow(), ids).step)
@@ -59,27 +60,27 @@ def _batched(run: Run, match: Match, edit: HandEdit) -> Callable[[], object]:
         if op in padded:
             call.name, call.overload = "slice", "Tensor"
             call.args = {"self": call.args["self"], "dim": 0, "start": None, "end": None, "step": 1}
-    exercise, module = exercise_of(recipe), module_of(recipe)
+    harness, module = harness_of(recipe), module_of(recipe)
     inputs = [value for value in outside_inputs(match.ops) if not value.is_number]
-    _stack_inputs(module, exercise, inputs, edit.stacked)
-    with torch.set_grad_enabled(exercise.grad_enabled), exercise.modes():
-        batched = rewrite(module, exercise.inputs, only=_PASSES, allow_random=True)
+    _stack_inputs(module, harness, inputs, edit.stacked)
+    with torch.set_grad_enabled(harness.grad_enabled), harness.modes():
+        batched = rewrite(module, harness.inputs, only=_PASSES, allow_random=True)
     if not batched.modified or batched.declined:
         raise CannotReplay(next((entry.detail for entry in batched.declined), "the edit cannot be built"))
-    return _training(exercise, batched.graph_module, edit)
+    return _training(harness, batched.graph_module, edit)
 
 
-def _training(exercise: Exercise, module: fx.GraphModule, edit: HandEdit) -> Callable[[], object]:
+def _training(harness: Harness, module: fx.GraphModule, edit: HandEdit) -> Callable[[], object]:
     """Where the edit changes the number of parameters, storing and dropping their gradients counts too."""
-    if not edit.stacked or not exercise.has_backward:
-        return exercise.callable(module.forward)
-    forward: Callable[[], Any] = exercise.callable(module.forward, backward=False)
-    wanted = repeat(True) if isinstance(exercise.gets_gradient, bool) else exercise.gets_gradient
+    if not edit.stacked or not harness.has_backward:
+        return harness.callable(module.forward)
+    forward: Callable[[], Any] = harness.callable(module.forward, backward=False)
+    wanted = repeat(True) if isinstance(harness.gets_gradient, bool) else harness.gets_gradient
 
     def call() -> None:
         results = [result for result in compress(forward(), wanted) if result.requires_grad]
         torch.autograd.backward(results, [torch.ones_like(result) for result in results])
-        for tensor in exercise.inputs:
+        for tensor in harness.inputs:
             tensor.grad = None
 
     return call
@@ -112,13 +113,13 @@ def _scatter(source: Value, count: int, has_backward: bool) -> Callable[[], obje
 
 
 def _stack_inputs(
-    module: fx.GraphModule, exercise: Exercise, inputs: list[Value], groups: list[tuple[Value, ...]]
+    module: fx.GraphModule, harness: Harness, inputs: list[Value], groups: list[tuple[Value, ...]]
 ) -> None:
     """Make each group of inputs the rows of one."""
     graph = module.graph
     nodes = list(graph.find_nodes(op="placeholder"))
     first_call = nodes[-1].next
-    tensors = dict(zip(nodes, exercise.inputs, strict=True))
+    tensors = dict(zip(nodes, harness.inputs, strict=True))
     node_of = dict(zip(inputs, nodes, strict=True))
     for group in groups:
         members = [node_of[value] for value in group]
@@ -133,7 +134,7 @@ def _stack_inputs(
         for node in members[1:]:
             graph.erase_node(node)
             del tensors[node]
-    exercise.inputs = list(tensors.values())
+    harness.inputs = list(tensors.values())
     module.recompile()
 
 

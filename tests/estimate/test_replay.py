@@ -11,8 +11,9 @@ from torchtidy.cli import main
 from torchtidy.estimate import measure, replay
 from torchtidy.estimate.agreement import Disagreement, agreement
 from torchtidy.estimate.recipe import Recipe
-from torchtidy.estimate.subgraph import Exercise, exercise_of, module_of
+from torchtidy.estimate.subgraph import harness_of, module_of
 from torchtidy.measure.footprint import footprint
+from torchtidy.measure.harness import Harness
 from torchtidy.measure.trial import Trial
 
 
@@ -97,9 +98,9 @@ def test_a_recipe_keeps_layouts_and_modes_and_survives_encoding():
 
     recipe = recipe_of(step)
     assert Recipe.decode(recipe.encode()) == recipe
-    exercise = exercise_of(recipe)
-    assert exercise.inputs[0].stride() == images.stride() and exercise.autocast == "bfloat16"
-    (gradient,) = exercise.callable(module_of(recipe).forward)()
+    harness = harness_of(recipe)
+    assert harness.inputs[0].stride() == images.stride() and harness.autocast == "bfloat16"
+    (gradient,) = harness.callable(module_of(recipe).forward)()
     assert gradient.shape == kernel.shape
 
 
@@ -116,18 +117,18 @@ def test_stand_in_indices_span_what_they_index():
         )
 
     recipe = recipe_of(step)
-    exercise = exercise_of(recipe)
-    assert [int(given.max()) for given in exercise.inputs if given.dtype == torch.long] == [49, 6, 3, 29]
-    exercise.callable(module_of(recipe).forward)()
+    harness = harness_of(recipe)
+    assert [int(given.max()) for given in harness.inputs if given.dtype == torch.long] == [49, 6, 3, 29]
+    harness.callable(module_of(recipe).forward)()
 
 
 def test_the_check_tells_a_wrong_gradient_from_rounding():
-    exercise = Exercise([torch.randn(8, 8, requires_grad=True)], "cpu", gets_gradient=True)
-    assert agreement(lambda x: x + x, lambda x: 2 * x, exercise) == "exact"
-    assert agreement(lambda x: x / 3, lambda x: x * (1 / 3), exercise) == "close"
-    assert agreement(lambda x: 1e4 * x, lambda x: 1e4 * x + 0.01, exercise) == "rounding"
+    harness = Harness([torch.randn(8, 8, requires_grad=True)], "cpu", gets_gradient=True)
+    assert agreement(lambda x: x + x, lambda x: 2 * x, harness) == "exact"
+    assert agreement(lambda x: x / 3, lambda x: x * (1 / 3), harness) == "close"
+    assert agreement(lambda x: 1e4 * x, lambda x: 1e4 * x + 0.01, harness) == "rounding"
     with pytest.raises(Disagreement, match="gradient"):
-        agreement(lambda x: x + x, lambda x: x + x.detach(), exercise)
+        agreement(lambda x: x + x, lambda x: x + x.detach(), harness)
 
 
 def test_the_footprint_follows_what_is_alive():

@@ -10,9 +10,9 @@ import torch
 from torchtidy.estimate.agreement import Disagreement, agreement
 from torchtidy.estimate.listing import listing
 from torchtidy.estimate.recipe import Recipe
-from torchtidy.estimate.subgraph import exercise_of, module_of
+from torchtidy.estimate.subgraph import apply_pass, harness_of, module_of
 from torchtidy.measure.footprint import Footprint, footprint
-from torchtidy.measure.paired import Spread, compare
+from torchtidy.measure.paired import Spread, compare, is_faster
 from torchtidy.measure.timers import hardware_name, timer_for
 from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
@@ -32,6 +32,10 @@ class Timing:
     before: Footprint | None = None
     after: Footprint | None = None
 
+    @property
+    def is_faster(self) -> bool:
+        return is_faster(self.saving, self.before_s)
+
 
 @dataclass
 class PassReplay:
@@ -43,9 +47,9 @@ class PassReplay:
 
 
 def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
-    exercise, module = exercise_of(recipe), module_of(recipe)
-    replay = PassReplay(listing(module, exercise.inputs))
-    rewritten = exercise.rewrite(module, name)
+    harness, module = harness_of(recipe), module_of(recipe)
+    replay = PassReplay(listing(module, harness.inputs))
+    rewritten = apply_pass(harness, module, name)
     if not rewritten.modified:
         reasons = dict.fromkeys(entry.detail for entry in rewritten.declined)
         replay.note = (
@@ -53,22 +57,22 @@ def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
         )
         replay.not_faster = bool(reasons) and all(entry.not_faster for entry in rewritten.declined)
         return replay
-    replay.graph_after = listing(rewritten.graph_module, exercise.inputs)
+    replay.graph_after = listing(rewritten.graph_module, harness.inputs)
     if recipe.device == "meta":
         replay.note = "the pass rewrote it, but nothing can be timed on the meta device"
         return replay
     try:
-        agreement(module, rewritten.graph_module, exercise)
+        agreement(module, rewritten.graph_module, harness)
     except Disagreement as problem:
         replay.note = f"the rewrite failed its check on stand-in values ({problem})"
         return replay
-    what = "forward and backward" if exercise.has_backward else "forward"
+    what = "forward and backward" if harness.has_backward else "forward"
     with _inference_mode_if(recipe.inference_mode):
         if recipe.inference_mode:
-            exercise = exercise_of(recipe)
+            harness = harness_of(recipe)
         trial = Trial(
-            before=exercise.callable(module.forward),
-            after=exercise.callable(rewritten.graph_module.forward),
+            before=harness.callable(module.forward),
+            after=harness.callable(rewritten.graph_module.forward),
             device=recipe.device,
             basis=f"the matched ops were replayed at the recorded shapes, {what}, before and after {name}",
         )

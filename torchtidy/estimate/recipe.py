@@ -22,7 +22,7 @@ _STAND_IN_NUMBERS = {"float64": 0.75, "int64": 2, "bool": True}
 _LARGEST_RECIPE_BYTES = 256 * 2**20
 
 
-class Call(Struct, array_like=True):
+class RecipeOp(Struct, array_like=True):
     """A tensor among the arguments is `{"at": n}`: input n, or where n is negative, that many results back.
 
     Counting back makes the iterations of a loop read alike, so they compress to almost nothing.
@@ -43,7 +43,7 @@ class Output(Struct, array_like=True):
 
 class Recipe(Struct, array_like=True):
     inputs: list[TensorSpec]
-    calls: list[Call]
+    calls: list[RecipeOp]
     outputs: list[Output]
     written: list[int]  # the inputs that are changed in place
     autocast: str | None
@@ -95,7 +95,7 @@ class _Writer:
             inference_mode=all(op.inference_mode for op in self._ops),
         )
 
-    def _call(self, op: Op, edit: Edit | None) -> Call:
+    def _call(self, op: Op, edit: Edit | None) -> RecipeOp:
         if op.opaque or "::" in op.name:
             raise CannotReplay(f"{op.name} is not an ATen op")
         args = {**op.args, **((edit(op) or {}) if edit else {})}
@@ -105,8 +105,8 @@ class _Writer:
         if op.name == "empty" and any(user.name == "lift_fresh" for user in op.output.users):
             # `torch.tensor` fills it without an op, and what lies in fresh memory may be NaN or denormal.
             plain.pop("memory_format", None)
-            return Call("ones", "default", plain, 1, op.grad_enabled)
-        return Call(op.name, op.overload, plain, len(op.outputs), op.grad_enabled)
+            return RecipeOp("ones", "default", plain, 1, op.grad_enabled)
+        return RecipeOp(op.name, op.overload, plain, len(op.outputs), op.grad_enabled)
 
     def _plain(self, argument: Any) -> Any:
         if isinstance(argument, (list, tuple)):

@@ -19,7 +19,7 @@ from torchtidy.estimate.unreplayed import shortening_s, unreplayed
 from torchtidy.measure.paired import Spread
 from torchtidy.measure.sandbox import free_bytes, sandbox
 from torchtidy.measure.trial import CannotReplay
-from torchtidy.model.finding import Benchmark
+from torchtidy.model.finding import Benchmark, bench_command
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.causes import Cause, Estimate
@@ -27,8 +27,6 @@ from torchtidy.rules.causes import Cause, Estimate
 _LONGEST_TIMING_S = 1.5
 _CALLS_NEEDED = 8  # the check, a warm-up and three rounds, of each side, where the fixed side is the cheaper
 _MOST_GROUPS, _ENOUGH_COVERED = 6, 0.9
-_SMALLEST_GAIN = 0.02  # of the replayed time; two runs of the same code can differ by this much
-_LONGEST_INLINE_SHAPES = 8000  # a command line on Windows ends at 8,191 characters
 
 
 @dataclass
@@ -176,24 +174,23 @@ def _with_pass_details(prior: Estimate, cause: Cause, group: _Group) -> Estimate
     if group.by_pass is None or group.recipe is None:
         return prior
     token = group.recipe.encode()
-    shapes = token if len(token) <= _LONGEST_INLINE_SHAPES else "report.json"
     return replace(
         prior,
         pass_note=cause.lead.unreachable or group.by_pass.note,
         graph_before=group.by_pass.graph_before,
         graph_after=group.by_pass.graph_after,
         subgraph=token,
-        bench_command=f"torchtidy bench {cause.pattern.fix_pass} --device cuda --shapes {shapes}",
+        bench_command=bench_command(cause.pattern.fix_pass or "", token),
     )
 
 
 def _with_timings(estimate: Estimate, cause: Cause, groups: list[_Group], scale: float) -> Estimate | None:
     """`scale` stretches the result over the matches that were left out."""
-    advised = [(group, timing) for group in groups if (timing := group.advised) and _is_faster(timing)]
+    advised = [(group, timing) for group in groups if (timing := group.advised) and timing.is_faster]
     if not advised:
         return None
     savings = [_step_saving(group, timing).scaled(scale) for group, timing in advised]
-    passed = [(group, timing) for group in groups if (timing := group.passed) and _is_faster(timing)]
+    passed = [(group, timing) for group in groups if (timing := group.passed) and timing.is_faster]
     reached = [(group, timing) for group, timing in passed if not group.matches[0].unreachable]
     first, timing = advised[0]
     copies = len(first.matches)
@@ -220,10 +217,6 @@ def _with_timings(estimate: Estimate, cause: Cause, groups: list[_Group], scale:
         pass_note="the pass measured no faster at these shapes" if loses else estimate.pass_note,
         benchmark=benchmark,
     )
-
-
-def _is_faster(timing: Timing) -> bool:
-    return timing.saving.median > _SMALLEST_GAIN * timing.before_s
 
 
 def _step_saving(group: _Group, timing: Timing) -> Spread:

@@ -8,7 +8,7 @@ from torch.fx.node import map_aggregate
 from torchtidy.fx.base import Declined
 from torchtidy.fx.bypass import require_no_bypass
 from torchtidy.fx.calls import FUNCTION, LITERAL, operator_for, resolve, schema_of
-from torchtidy.fx.gain import require_faster, sample
+from torchtidy.fx.gain import require_faster
 from torchtidy.fx.lift import Lifted
 from torchtidy.fx.liveness import Edits, Position
 from torchtidy.fx.lower import as_function
@@ -17,6 +17,7 @@ from torchtidy.fx.substitution import Sharing, Substitution
 from torchtidy.graph.layout import dense_strides, has_strides
 from torchtidy.graph.ops import Op, Value
 from torchtidy.measure.sandbox import sandbox
+from torchtidy.measure.stand_ins import make_input
 
 
 class Editor:
@@ -89,7 +90,7 @@ class Editor:
         mode = self.edits.modes.get(ops[-1]) or self._lifted.modes[ops[-1]]
         with sandbox("cpu"), mode._replace(grad=False).entered():
             tensors = as_function(ops, read, values)(
-                *(sample(self._lifted.metadata, value) for value in read)
+                *(make_input(value, self._lifted.metadata.hint) for value in read)
             )
         built = tuple(self._lifted.metadata.value_of(tensor) for tensor in tensors)
         self.edits.constants.update(zip(built, tensors, strict=True))

@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import median
 
-from torchtidy.measure.timers import Timer
+Timer = Callable[[Callable[[], object], int], float]  # seconds per call, over that many calls of a function
 
 _SHORTEST_SAMPLE_S = 1e-3
 _FEWEST_ROUNDS, _STABLE_ROUNDS, _MOST_ROUNDS = 3, 9, 200
+_SMALLEST_GAIN = 0.02  # two runs of the same code can differ by this much
+_CLEAR_RATIO = 1.5
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,13 @@ class Spread:
         return Spread(self.median * factor, self.low * factor, self.high * factor)
 
 
+def is_faster(saving: Spread, before_s: float) -> bool:
+    """The one rule by which a fix or a rewrite is said to gain."""
+    return saving.median > _SMALLEST_GAIN * before_s
+
+
 @dataclass(frozen=True)
-class Comparison:
+class PairedTimes:
     samples: list[list[float]]  # seconds per call: a list for each alternative, an entry for each round
 
     def time(self, alternative: int) -> Spread:
@@ -45,27 +52,43 @@ class Comparison:
         rounds = zip(self.samples[0], self.samples[alternative], strict=True)
         return Spread.of([before - after for before, after in rounds])
 
+    def speedup(self, alternative: int = 1) -> Spread:
+        rounds = zip(self.samples[0], self.samples[alternative], strict=True)
+        return Spread.of([before / max(after, 1e-12) for before, after in rounds])
+
+    def is_faster(self, alternative: int = 1) -> bool:
+        return is_faster(self.saving(alternative), self.time(0).median)
+
+    def is_decided(self) -> bool:
+        """Whether it is known which of two is faster, if not by how much."""
+        speedup = self.speedup()
+        is_clear = speedup.low > _CLEAR_RATIO or speedup.high < 1 / _CLEAR_RATIO
+        return is_clear or len(self.samples[0]) >= _STABLE_ROUNDS
+
     def is_stable(self) -> bool:
-        negligible = 0.02 * self.time(0).median
+        negligible = _SMALLEST_GAIN * self.time(0).median
         savings = map(self.saving, range(1, len(self.samples)))
-        return all(
+        return len(self.samples[0]) >= _STABLE_ROUNDS and all(
             saving.high - saving.low <= max(0.1 * abs(saving.median), negligible) for saving in savings
         )
 
 
-def compare(alternatives: Sequence[Callable[[], object]], timer: Timer, budget_s: float) -> Comparison:
+def compare(
+    alternatives: Sequence[Callable[[], object]],
+    timer: Timer,
+    budget_s: float,
+    until: Callable[[PairedTimes], bool] = PairedTimes.is_stable,
+) -> PairedTimes:
     """Warm up, then time the alternatives in turn until their differences settle or the budget is spent."""
     deadline = time.perf_counter() + budget_s
-    comparison = Comparison([[] for _ in alternatives])
+    comparison = PairedTimes([[] for _ in alternatives])
     with _collector_paused():
         calls = [_calls_per_sample(function, timer) for function in alternatives]
         order = list(range(len(alternatives)))
         for rounds in range(1, _MOST_ROUNDS + 1):
             for which in order:
                 comparison.samples[which].append(timer(alternatives[which], calls[which]))
-            if rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
-                break
-            if rounds >= _STABLE_ROUNDS and comparison.is_stable():
+            if rounds >= _FEWEST_ROUNDS and (time.perf_counter() > deadline or until(comparison)):
                 break
     return comparison
 

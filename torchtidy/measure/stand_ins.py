@@ -1,11 +1,15 @@
 """Stand-ins for recorded tensors: the same shape, strides, dtype and device, with made-up values."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from msgspec import Struct
 
-from torchtidy.graph.ops import Op, Value, values_in
+from torchtidy.graph.ops import Op, Size, Value, values_in
+
+Hint = Callable[[Size], int]  # gives a dynamic size its value in the example
 
 _LOSSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"})
 _NEED_POSITIVE = frozenset({"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "binary_cross_entropy"})
@@ -26,9 +30,9 @@ class TensorSpec(Struct, frozen=True, array_like=True):
     passes_on: bool | None = None  # for a mask: its value where it lets an element through
 
     @classmethod
-    def of(cls, value: Value) -> "TensorSpec":
-        layout = (value.shape, value.stride, value.dtype, value.device)
-        return cls(*layout, value.requires_grad, *_range_of(value), _passes_on(value))
+    def of(cls, value: Value, hint: Hint = int) -> "TensorSpec":
+        layout = (tuple(map(hint, value.shape)), tuple(map(hint, value.stride)), value.dtype, value.device)
+        return cls(*layout, value.requires_grad, *_range_of(value, hint), _passes_on(value))
 
     def make(self, *, dtype: str | None = None, device: str | None = None) -> torch.Tensor:
         kind = getattr(torch, dtype or self.dtype)
@@ -57,15 +61,22 @@ def make_tensor(value: Value, *, dtype: str | None = None, device: str | None = 
     return TensorSpec.of(value).make(dtype=dtype, device=device)
 
 
-def _range_of(value: Value) -> tuple[float, float]:
+def make_input(value: Value, hint: Hint) -> Any:
+    """An input for ops of an FX graph: a number, or a tensor that requires gradients where `value` does."""
+    if value.is_number:
+        return 0.5 if value.is_floating else 0
+    return TensorSpec.of(value, hint).make().requires_grad_(value.requires_grad)
+
+
+def _range_of(value: Value, hint: Hint) -> tuple[float, float]:
     if value.dtype == "bool":
         return 0, 2
     if "int" in value.dtype:
-        return 0, min(_index_limit(value), torch.iinfo(getattr(torch, value.dtype)).max)
+        return 0, min(_index_limit(value, hint), torch.iinfo(getattr(torch, value.dtype)).max)
     if any(user.name in _NEED_POSITIVE for user in value.users):
         return 0.1, 0.9
     # Weights are scaled as initialisers scale them, or deep chains overflow and time the wrong arithmetic.
-    fan_in = math.prod(value.shape[1:]) if value.is_parameter else 1
+    fan_in = hint(math.prod(value.shape[1:])) if value.is_parameter else 1
     reach = 1.5 / math.sqrt(max(fan_in, 1))
     return -reach, reach
 
@@ -84,13 +95,13 @@ def _passes_on(value: Value) -> bool | None:
     return _passes_on(op.output) if op.name in ("slice", "view", "unsqueeze", "expand") else None
 
 
-def _index_limit(value: Value) -> int:
+def _index_limit(value: Value, hint: Hint) -> int:
     """The size of the smallest thing that these integers index."""
     limits, pending, seen = [], [value], {value}
     while pending:
         current = pending.pop()
         for user in current.users:
-            limit = _indexed_size(user, current)
+            limit = _indexed_size(user, current, hint)
             if limit is not None:
                 limits.append(limit)
                 continue
@@ -101,20 +112,20 @@ def _index_limit(value: Value) -> int:
     return max(1, min(limits, default=2))
 
 
-def _indexed_size(op: Op, index: Value) -> int | None:
+def _indexed_size(op: Op, index: Value, hint: Hint) -> int | None:
     args = op.args
     if op.name == "one_hot":
-        return int(args["num_classes"] if args["num_classes"] > 0 else op.output.shape[-1])
+        return hint(op.output.shape[-1])
     source = args.get("weight") if op.name.startswith("embedding") else args.get("self")
     if not isinstance(source, Value) or not source.shape or source is index:
         return None
     if op.name.startswith("embedding") and args.get("indices") is index:
-        return int(source.shape[0])
+        return hint(source.shape[0])
     if op.name in _LOSSES and args.get("target") is index:
-        return int(source.shape[min(1, source.ndim - 1)])
+        return hint(source.shape[min(1, source.ndim - 1)])
     if index in values_in([args.get("index")]) or args.get("indices") is index:
-        return int(source.numel if args.get("dim") is None else source.shape[args["dim"]])
+        return hint(source.numel if args.get("dim") is None else source.shape[args["dim"]])
     if isinstance(args.get("indices"), (list, tuple)):
         sizes = [size for size, entry in zip(source.shape, args["indices"], strict=False) if entry is index]
-        return min(sizes, default=None)
+        return min(map(hint, sizes), default=None)
     return None

@@ -6,14 +6,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
-
-class Timer(Protocol):
-    def __call__(self, function: Callable[[], object], calls: int) -> float:
-        """Seconds per call."""
+from torchtidy.measure.paired import Timer
 
 
 class HostTimer:

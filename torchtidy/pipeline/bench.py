@@ -21,13 +21,14 @@ from torchtidy.dynamo.tracing import tracing
 from torchtidy.errors import TorchtidyError, one_line
 from torchtidy.estimate.agreement import Disagreement, agreement
 from torchtidy.estimate.recipe import Recipe
-from torchtidy.estimate.subgraph import Exercise, exercise_of, module_of
+from torchtidy.estimate.subgraph import apply_pass, harness_of, module_of
 from torchtidy.fx.base import Case
 from torchtidy.fx.registry import select_passes
 from torchtidy.measure.footprint import footprint
-from torchtidy.measure.paired import compare
+from torchtidy.measure.harness import Harness
+from torchtidy.measure.paired import Timer, compare
 from torchtidy.measure.sandbox import sandbox
-from torchtidy.measure.timers import Timer, hardware_name, timer_for
+from torchtidy.measure.timers import hardware_name, timer_for
 from torchtidy.measure.trial import CannotReplay
 from torchtidy.report import stored
 from torchtidy.report.benchmarks import Benchmarks, CaseResult, Kernel, Side
@@ -40,7 +41,7 @@ _TIMING_S = 0.7  # for each comparison
 class _Job:
     pass_name: str
     case: str
-    prepare: Callable[[str], tuple[fx.GraphModule, Exercise]]  # for a device
+    prepare: Callable[[str], tuple[fx.GraphModule, Harness]]  # for a device
 
 
 def bench(
@@ -103,11 +104,11 @@ def _finding_jobs(shapes: str, names: Sequence[str]) -> Iterator[_Job]:
         yield _Job(finding.fix_pass or "", place, partial(_recorded, recipe))
 
 
-def _recorded(recipe: Recipe, device: str) -> tuple[fx.GraphModule, Exercise]:
-    return module_of(recipe, device), exercise_of(recipe, device)
+def _recorded(recipe: Recipe, device: str) -> tuple[fx.GraphModule, Harness]:
+    return module_of(recipe, device), harness_of(recipe, device)
 
 
-def _traced(case: Case, device: str) -> tuple[fx.GraphModule, Exercise]:
+def _traced(case: Case, device: str) -> tuple[fx.GraphModule, Harness]:
     inputs = [torch.randn(shape, device=device).requires_grad_(case.backward) for shape in case.shapes]
     captured = []
 
@@ -118,7 +119,7 @@ def _traced(case: Case, device: str) -> tuple[fx.GraphModule, Exercise]:
     with torch.set_grad_enabled(case.backward), tracing(through_tensor_indices=True, for_compiler=False):
         torch.compile(case.function, backend=keep, fullgraph=True, dynamic=False)(*inputs)
     ((module, inputs),) = captured
-    return module, Exercise(inputs, device, gets_gradient=case.backward, grad_enabled=case.backward)
+    return module, Harness(inputs, device, gets_gradient=case.backward, grad_enabled=case.backward)
 
 
 def _result(job: _Job, device: str, with_inductor: bool) -> CaseResult:
@@ -136,41 +137,41 @@ def _result(job: _Job, device: str, with_inductor: bool) -> CaseResult:
 
 def _on_a_second_device(job: _Job) -> str | None:
     """A pass about copies to a device has work only where there is one, and `meta` always is."""
-    module, exercise = job.prepare("meta")
-    rewritten = exercise.rewrite(module, job.pass_name)
+    module, harness = job.prepare("meta")
+    rewritten = apply_pass(harness, module, job.pass_name)
     if not rewritten.modified:
         return None
-    before, after = (footprint(exercise.callable(each.forward)) for each in (module, rewritten.graph_module))
+    before, after = (footprint(harness.callable(each.forward)) for each in (module, rewritten.graph_module))
     return (
         f"needs --device cuda to be timed. On the meta device it goes from {before.ops} to {after.ops} "
         f"ops, and copies {after.copied_bytes:,} bytes instead of {before.copied_bytes:,}"
     )
 
 
-def _fill(result: CaseResult, module: fx.GraphModule, exercise: Exercise, with_inductor: bool) -> None:
-    rewritten = exercise.rewrite(module, result.pass_name)
+def _fill(result: CaseResult, module: fx.GraphModule, harness: Harness, with_inductor: bool) -> None:
+    rewritten = apply_pass(harness, module, result.pass_name)
     modules = [module]
     if rewritten.modified:
-        result.check = agreement(module, rewritten.graph_module, exercise)
+        result.check = agreement(module, rewritten.graph_module, harness)
         modules.append(rewritten.graph_module)
     elif rewritten.declined:
         result.note = f"not applied: {rewritten.declined[0].detail}"
-    sides = _sides(modules, exercise)
+    sides = _sides(modules, harness)
     result.eager, result.rewritten = sides[0], sides[1] if rewritten.modified else None
     if with_inductor:
-        timer = timer_for(exercise.device, cold_cache=True)
-        compiled = [exercise.callable(torch.compile(each.forward, dynamic=False)) for each in modules]
+        timer = timer_for(harness.device, cold_cache=True)
+        compiled = [harness.callable(torch.compile(each.forward, dynamic=False)) for each in modules]
         comparison = compare(compiled, timer, _TIMING_S)
         for position, side in enumerate(sides):
             side.inductor_s = comparison.time(position).median
 
 
-def _sides(modules: list[fx.GraphModule], exercise: Exercise) -> list[Side]:
-    timer = timer_for(exercise.device, cold_cache=True)
-    whole = [exercise.callable(module.forward) for module in modules]
+def _sides(modules: list[fx.GraphModule], harness: Harness) -> list[Side]:
+    timer = timer_for(harness.device, cold_cache=True)
+    whole = [harness.callable(module.forward) for module in modules]
     forward = (
-        [exercise.callable(module.forward, backward=False) for module in modules]
-        if exercise.has_backward
+        [harness.callable(module.forward, backward=False) for module in modules]
+        if harness.has_backward
         else []
     )
     # All in one comparison, so that backward, a difference of two of them, is paired too.
@@ -189,8 +190,8 @@ def _sides(modules: list[fx.GraphModule], exercise: Exercise) -> list[Side]:
                 copied_bytes=counted.copied_bytes,
                 peak_bytes=counted.peak_bytes,
                 kernels=[]
-                if exercise.device == "cpu"
-                else kernels_in(_profiled(call, timer_for(exercise.device))),
+                if harness.device == "cpu"
+                else kernels_in(_profiled(call, timer_for(harness.device))),
             )
         )
     return sides
