@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from torchtidy.graph.likeness import Likeness
 from torchtidy.graph.ops import Op, UnknownNumber, Value
 from torchtidy.graph.pieces import Piece, whole
+from torchtidy.graph.similarity import Similarity
 
-from .joins import Join, find_joins
+from .joins import Accumulation, find_joins
 
 # Lanes that read one another's values in ever new orders make ever new columns. This many per op is plenty.
 _LANES_PER_OP = 8
@@ -39,9 +39,9 @@ class Indexed:
     """Pieces of one tensor, or of the lanes of another column."""
 
     pieces: list[Piece]
-    source: Column
+    source: LaneColumn
     rows: list[int] | None  # for each lane, its lane in the source; None where the source is shared
-    indices: dict[int, Column]  # by dim, the indices that are read from tensors
+    indices: dict[int, LaneColumn]  # by dim, the indices that are read from tensors
 
     @cached_property
     def may_repeat(self) -> bool:
@@ -65,7 +65,7 @@ class Packed:
     args: dict[str, Any]  # as in `Op.args`, with a column for each tensor and for numbers that differ
 
     @property
-    def layer(self) -> tuple[Column, Column] | None:
+    def layer(self) -> tuple[LaneColumn, LaneColumn] | None:
         """For an op that applies a matrix as a linear layer does, its input and that matrix."""
         name, operands = self.ops[0].name, list(columns_in(self.args.values()))
         if name not in _LAYERS or (name == "einsum" and len(operands) != 2):
@@ -78,15 +78,15 @@ class Packed:
 class Joined:
     """A join in every lane: an inner loop. With one lane, it is the end of the outermost loop."""
 
-    joins: list[Join]
-    parts: list[Column]  # for each group of terms: those of the first lane, then of the second, and so on
+    joins: list[Accumulation]
+    parts: list[LaneColumn]  # for each group of terms: those of the first lane, then of the second, and so on
 
 
 Form: TypeAlias = Shared | Numbers | Stacked | Indexed | Packed | Joined
 
 
 @dataclass(eq=False)
-class Column:
+class LaneColumn:
     items: tuple[Any, ...] = field(repr=False)
     form: Form = field(default_factory=Stacked)
 
@@ -102,7 +102,7 @@ class Column:
         return self.form.ops if isinstance(self.form, Packed) else ()
 
     @property
-    def children(self) -> list[Column]:
+    def children(self) -> list[LaneColumn]:
         form = self.form
         if isinstance(form, Indexed):
             return [form.source, *form.indices.values()]
@@ -111,18 +111,18 @@ class Column:
         return form.parts if isinstance(form, Joined) else []
 
 
-def columns_in(arguments: Iterable[Any]) -> Iterator[Column]:
+def columns_in(arguments: Iterable[Any]) -> Iterator[LaneColumn]:
     for argument in arguments:
-        if isinstance(argument, Column):
+        if isinstance(argument, LaneColumn):
             yield argument
         elif isinstance(argument, list):
             yield from columns_in(argument)
 
 
-def in_dependency_order(roots: Iterable[Column]) -> list[Column]:
+def in_dependency_order(roots: Iterable[LaneColumn]) -> list[LaneColumn]:
     """The roots and all that they refer to, each after its children."""
-    order: list[Column] = []
-    seen: set[Column] = set()
+    order: list[LaneColumn] = []
+    seen: set[LaneColumn] = set()
     pending = [(root, False) for root in roots][::-1]
     while pending:
         column, finished = pending.pop()
@@ -138,21 +138,21 @@ def in_dependency_order(roots: Iterable[Column]) -> list[Column]:
 class Columns:
     """Makes columns, each once."""
 
-    def __init__(self, like: Likeness) -> None:
-        self.like = like
-        self.joins = find_joins(like)
-        self._columns: dict[tuple[Any, ...], Column] = {}
+    def __init__(self, similar: Similarity) -> None:
+        self.similar = similar
+        self.joins = find_joins(similar)
+        self._columns: dict[tuple[Any, ...], LaneColumn] = {}
         self._packs: dict[tuple[Op, ...], Packed] = {}
-        self._unformed: list[Column] = []
-        self._budget = _LANES_PER_OP * len(like.likeness)
+        self._unformed: list[LaneColumn] = []
+        self._budget = _LANES_PER_OP * len(similar.group)
 
-    def of(self, items: Iterable[Any]) -> Column:
+    def of(self, items: Iterable[Any]) -> LaneColumn:
         column = self._column(items)
         self._finish()
         return column
 
-    def of_join(self, result: Value) -> Column:
-        joined = Column((result,), self._joined([self.joins[result]]))
+    def of_join(self, result: Value) -> LaneColumn:
+        joined = LaneColumn((result,), self._joined([self.joins[result]]))
         self._finish()
         return joined
 
@@ -166,28 +166,28 @@ class Columns:
             column = self._unformed.pop()
             column.form = self._form(column.items)
 
-    def _column(self, lanes: Iterable[Any]) -> Column:
+    def _column(self, lanes: Iterable[Any]) -> LaneColumn:
         items = tuple(lanes)
         if not isinstance(items[0], Value):
             same = isinstance(items[0], UnknownNumber) or len(set(map(repr, items))) == 1
-            return Column(items, Shared() if same else Numbers())
+            return LaneColumn(items, Shared() if same else Numbers())
         if items not in self._columns:
-            self._columns[items] = Column(items)
+            self._columns[items] = LaneColumn(items)
             self._unformed.append(self._columns[items])
         return self._columns[items]
 
     def _form(self, values: tuple[Value, ...]) -> Form:
-        like, first = self.like, values[0]
-        if all(like.identity[value] == like.identity[first] for value in values):
+        similar, first = self.similar, values[0]
+        if all(similar.first_equal[value] == similar.first_equal[first] for value in values):
             return Shared()
-        alike = all(like.likeness[value] == like.likeness[first] for value in values)
-        if alike and first in like.pieces:
-            return self._indexed([like.pieces[value] for value in values])
+        alike = all(similar.group[value] == similar.group[first] for value in values)
+        if alike and first in similar.pieces:
+            return self._indexed([similar.pieces[value] for value in values])
         if len(set(values)) < len(values):
             return self._indexed([whole(value) for value in values])
         ops = tuple(value.producer for value in values if value.producer is not None)
         self._budget -= len(values)
-        if not alike or not ops or self._budget < 0 or not all(map(like.can_batch, ops)):
+        if not alike or not ops or self._budget < 0 or not all(map(similar.can_batch, ops)):
             return Stacked()
         joins = [self.joins[value] for value in values if value in self.joins]
         if len(joins) == len(values) and all(_same_terms(join, joins[0]) for join in joins):
@@ -208,7 +208,7 @@ class Columns:
     def _indexed(self, pieces: list[Piece]) -> Indexed:
         positions: dict[Value, int] = {}
         rows = [positions.setdefault(piece.base, len(positions)) for piece in pieces]
-        shared = len({self.like.identity[base] for base in positions}) == 1
+        shared = len({self.similar.first_equal[base] for base in positions}) == 1
         indices = {
             dim: self._column(piece.axes[dim].start for piece in pieces)
             for dim, axis in enumerate(pieces[0].axes)
@@ -216,10 +216,10 @@ class Columns:
         }
         return Indexed(pieces, self._column(positions), None if shared else rows, indices)
 
-    def _joined(self, joins: list[Join]) -> Joined:
+    def _joined(self, joins: list[Accumulation]) -> Joined:
         parts = [self._column(join.terms[at] for join in joins for at in group) for group in joins[0].groups]
         return Joined(joins, parts)
 
 
-def _same_terms(join: Join, other: Join) -> bool:
+def _same_terms(join: Accumulation, other: Accumulation) -> bool:
     return (join.groups, join.negated) == (other.groups, other.negated)

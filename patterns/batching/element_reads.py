@@ -3,10 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from torchtidy.graph.families import PICKS, READS
 from torchtidy.graph.ops import Graph, Op, Value
 
-READS = ("item", "is_nonzero", "_local_scalar_dense")
-_PICKS = frozenset({"select", "unbind"})
 _FEWEST_READS = 16
 _LONGEST_CHAIN = 12  # ops between a tensor and one read of it
 
@@ -38,7 +37,7 @@ class ElementReads:
 def element_reads(graph: Graph) -> list[ElementReads]:
     """One entry for each set of tensors that a loop reads, whichever of its lines the reads are on."""
     by_function: dict[object, list[Read]] = defaultdict(list)
-    for op in graph.named(*READS):
+    for op in graph.named(*READS, "is_nonzero"):
         is_index = any(value.users for value in op.outputs)
         if op.phase == "forward" and not is_index and (read := _trace_back(op, graph)) is not None:
             by_function[op.site.statement and (op.site.statement.file, op.site.statement.function)].append(
@@ -60,7 +59,7 @@ def _trace_back(op: Op, graph: Graph) -> Read | None:
     while pending:
         value, is_picked = pending.pop()
         producer = value.producer
-        if producer is not None and producer.name in _PICKS:
+        if producer is not None and producer.name in PICKS:
             read.picks.append(producer)
             pending.append((producer.args["self"], True))
         elif producer is not None and producer.name == "detach" and not is_picked:

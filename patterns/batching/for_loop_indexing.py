@@ -4,8 +4,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchtidy.costs.work import Work
-from torchtidy.graph.likeness import Likeness
 from torchtidy.graph.regions import describe, in_order
+from torchtidy.graph.similarity import Similarity
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
@@ -143,12 +143,12 @@ def _stepwise(loop: IndexingLoop) -> Match:
 
 
 def _unbind(loop: IndexingLoop) -> str:
-    like: Likeness = loop.graph.shared(Likeness)
+    similar: Similarity = loop.graph.shared(Similarity)
     groups = loop.selects[:4]
-    known = source_names(sorted((group.ops[0] for group in groups), key=lambda op: op.index), like.pieces)
+    known = source_names(sorted((group.ops[0] for group in groups), key=lambda op: op.index), similar.pieces)
     pieces, sources = [], []
     for position, group in enumerate(groups):
-        base = like.pieces[group.ops[0].output].base
+        base = similar.pieces[group.ops[0].output].base
         name = known.get(base if base.shape == group.source.shape else group.source, "xyzw"[position])
         pieces.append(f"{name.rpartition('.')[2]}_t")
         cut = f"unbind({group.dim})" if group.width is None else f"split({group.width}, {group.dim})"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from torchtidy.graph.likeness import Likeness, first_work
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import in_order, is_view
+from torchtidy.graph.similarity import Similarity, first_work
 from torchtidy.source.places import Site
 
 from .element_reads import element_reads
@@ -51,7 +51,7 @@ class IndexingLoop:
     @property
     def largest(self) -> Value:
         """Of the tensors that the loop writes, or else of those that it reads."""
-        pieces = self.graph.shared(Likeness).pieces
+        pieces = self.graph.shared(Similarity).pieces
         sources: list[Value] = self.written or [pieces[op.output].base for op in self.cuts]
         return max(sources, key=lambda source: source.numel)
 

@@ -7,10 +7,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from torchtidy.graph.components import components
-from torchtidy.graph.likeness import Likeness, are_chained, first_work
+from torchtidy.graph.families import READS, SPLITS
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.pieces import READS, SPLITS, indexing_ops
+from torchtidy.graph.pieces import indexing_ops
 from torchtidy.graph.regions import describe, in_order
+from torchtidy.graph.similarity import Similarity, are_chained, first_work
 from torchtidy.model.match import Match
 
 from .lanes.cost import overhead_s
@@ -57,8 +58,8 @@ class RaggedLoop:
 
 
 def ragged_loops(graph: Graph) -> list[RaggedLoop]:
-    like: Likeness = graph.shared(Likeness)
-    found = [loop for cuts in _uneven_cuts(like) if (loop := _loop(cuts, like)) is not None]
+    similar: Similarity = graph.shared(Similarity)
+    found = [loop for cuts in _uneven_cuts(similar) if (loop := _loop(cuts, similar)) is not None]
     return [
         RaggedLoop(
             in_order(cut for part in parts for cut in part.cuts),
@@ -71,12 +72,12 @@ def ragged_loops(graph: Graph) -> list[RaggedLoop]:
     ]
 
 
-def _uneven_cuts(like: Likeness) -> Iterator[list[Op]]:
+def _uneven_cuts(similar: Similarity) -> Iterator[list[Op]]:
     groups: dict[Hashable, list[Op]] = defaultdict(list)
-    for op in like.graph.named("slice", "narrow", "index", "masked_select", *SPLITS):
+    for op in similar.graph.named("slice", "narrow", "index", "masked_select", *SPLITS):
         if op.phase == "forward" and op.outputs and not op.opaque:
             groups[
-                op if op.name in SPLITS else op.site.statement, op.name, like.likeness[op.args["self"]]
+                op if op.name in SPLITS else op.site.statement, op.name, similar.group[op.args["self"]]
             ].append(op)
     for cuts in groups.values():
         pieces = [piece for op in cuts for piece in op.outputs]
@@ -85,16 +86,16 @@ def _uneven_cuts(like: Likeness) -> Iterator[list[Op]]:
         is_uneven = len(pieces) >= _FEWEST_PIECES and (
             is_masked or len({piece.shape for piece in pieces}) > 2
         )
-        if is_uneven and not are_chained(pieces, like) and not spans_training(cuts, like.graph):
+        if is_uneven and not are_chained(pieces, similar) and not spans_training(cuts, similar.graph):
             yield cuts
 
 
-def _loop(cuts: list[Op], like: Likeness) -> RaggedLoop | None:
+def _loop(cuts: list[Op], similar: Similarity) -> RaggedLoop | None:
     pieces, source = [piece for op in cuts for piece in op.outputs], cuts[0].args["self"]
-    rows = max(len({like.identity[op.args["self"]] for op in cuts}), _rows_taken_last(pieces))
+    rows = max(len({similar.first_equal[op.args["self"]] for op in cuts}), _rows_taken_last(pieces))
     if 2 * rows > _FEWEST_PIECES:
-        whole = like.pieces[source].base if source in like.pieces else source
-        return RaggedLoop(cuts, whole, rows, _body(cuts, like), is_pooling=False)
+        whole = similar.pieces[source].base if source in similar.pieces else source
+        return RaggedLoop(cuts, whole, rows, _body(cuts, similar), is_pooling=False)
     pools = [op for op in map(first_work, pieces) if op and op.name in _POOLS]
     is_pooled = len(pools) == len(pieces) and len({op.output.shape for op in pools}) == 1
     if not is_pooled or sum(piece.numel for piece in pieces) > source.numel:
@@ -111,14 +112,14 @@ def _rows_taken_last(pieces: list[Value]) -> int:
     return len({user.args["index"] for piece in pieces for user in piece.users[:1] if user.name == "select"})
 
 
-def _body(cuts: list[Op], like: Likeness) -> list[Op]:
+def _body(cuts: list[Op], similar: Similarity) -> list[Op]:
     """All that follows from the cuts within the loop, with its indexing and the op that joins its results."""
     first, last = cuts[0].index, cuts[-1].index
     period = (last - first) // (len(cuts) - 1) + 1
     lines, found = {op.site.statement for op in cuts}, set(cuts)
-    for op in like.graph.ops[max(first - period, 0) : last + period + 1]:
+    for op in similar.graph.ops[max(first - period, 0) : last + period + 1]:
         reads_length = op.name in ("select", *READS) and op.site.statement in lines
         if op.phase == "forward" and (reads_length or any(value.producer in found for value in op.inputs)):
             found.add(op)
-    pieces = [value for op in found for value in op.inputs if value in like.pieces]
-    return in_order([*found, *(op for value in pieces for op in indexing_ops(value, like.pieces[value]))])
+    pieces = [value for op in found for value in op.inputs if value in similar.pieces]
+    return in_order([*found, *(op for value in pieces for op in indexing_ops(value, similar.pieces[value]))])

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchtidy.graph.families import READS
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.pieces import READS
 from torchtidy.graph.regions import in_order, is_view
 from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
@@ -83,7 +83,7 @@ def match_of(
         "modelled_s": sum(lane_cost(lanes).saving_s for lanes in group),
         "basis": BASIS,
         "trial": HandEdit().trial if is_random else None,
-        "unreachable": graph_break(ops, group[0].like.graph),
+        "unreachable": graph_break(ops, group[0].similar.graph),
     }
     return Match(message=message, fix=fix, ops=ops, **{**defaults, **fields})
 

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from torchtidy.costs.timeline import Change, removing, saving_s
-from torchtidy.graph.likeness import Likeness
 from torchtidy.graph.ops import Graph
 from torchtidy.graph.regions import describe
+from torchtidy.graph.similarity import Similarity
 from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
@@ -91,7 +91,7 @@ def _fix(group: ElementReads, graph: Graph) -> str:
     first = group.reads[:8]
     places = {op.site.statement for read in first for op in read.picks}
     picks = [op for op in graph.named("select", "unbind") if op.site.statement in places]
-    known = source_names(picks, graph.shared(Likeness).pieces)
+    known = source_names(picks, graph.shared(Similarity).pieces)
     names = dict.fromkeys(known.get(source, "tensor") for source in group.sources[:4])
     lines = ["# Convert once, before the loop, which then reads Python numbers and needs no .item():"]
     lines += [f"{name.rpartition('.')[2]}_list = {name}.tolist()" for name in names]

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from torchtidy.graph.likeness import Likeness, first_work
+from torchtidy.graph.cuts import cuts
+from torchtidy.graph.families import SLICES
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.pieces import cuts
+from torchtidy.graph.similarity import Similarity, first_work
 
 _MIN_SELECTS = 4
 _MAX_SPARSENESS = 4  # pieces that `unbind` makes, for each that is used
@@ -48,16 +49,16 @@ class Selects:
 
 
 def find_selects(graph: Graph) -> list[Selects]:
-    like: Likeness = graph.shared(Likeness)
+    similar: Similarity = graph.shared(Similarity)
     groups: dict[Hashable, Selects] = {}
-    for op in graph.named("select", "slice", "narrow"):
-        if op.phase != "forward" or op.opaque or op.output not in like.pieces:
+    for op in graph.named(*SLICES):
+        if op.phase != "forward" or op.opaque or op.output not in similar.pieces:
             continue
         [(dim, (start, width, step))] = cuts(op)
         if not isinstance(start, int) or step != 1 or not isinstance(width or 0, int):
             continue
         source = op.args["self"]
-        key = (like.identity[source], source.storage, dim, width, start % (width or 1), op.grad_enabled)
+        key = (similar.first_equal[source], source.storage, dim, width, start % (width or 1), op.grad_enabled)
         group = groups.setdefault(key, Selects([], dim, width, []))
         group.ops.append(op)
         group.starts.append(start)

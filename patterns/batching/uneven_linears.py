@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from torchtidy.graph.likeness import Likeness, are_in_layers
+from torchtidy.graph.families import CATS
 from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.graph.similarity import Similarity, are_in_layers
 
 from .lanes.cost import LaneCost, uneven_cost
 from .lanes.search import Lanes, lanes_of_kind
@@ -38,12 +39,12 @@ class UnevenLinears:
 
 
 def find_uneven_linears(graph: Graph) -> list[UnevenLinears]:
-    like: Likeness = graph.shared(Likeness)
+    similar: Similarity = graph.shared(Similarity)
     groups: dict[Hashable, list[Op]] = defaultdict(list)
     for op in graph.named("linear"):
-        if op.phase == "forward" and like.can_batch(op) and _is_layer(op):
+        if op.phase == "forward" and similar.can_batch(op) and _is_layer(op):
             kinds = tuple((value.dtype, value.requires_grad) for value in op.inputs)
-            groups[like.identity[op.args["input"]], kinds, op.grad_enabled, op.autocast].append(op)
+            groups[similar.first_equal[op.args["input"]], kinds, op.grad_enabled, op.autocast].append(op)
     found = []
     for linears in groups.values():
         results = [op.output for op in linears]
@@ -51,7 +52,7 @@ def find_uneven_linears(graph: Graph) -> list[UnevenLinears]:
         if len(linears) < _FEWEST_LINEARS or commonest >= _MOSTLY * len(linears):
             continue
         inputs = {value for op in linears for value in op.inputs}
-        if not are_in_layers(results, like) and not any(
+        if not are_in_layers(results, similar) and not any(
             graph.writers(v, linears[0], linears[-1]) for v in inputs
         ):
             join = _join(results)
@@ -77,7 +78,7 @@ def _is_layer(op: Op) -> bool:
 
 def _join(results: list[Value]) -> Op | None:
     join = next(iter(results[0].users), None)
-    if join is None or join.name not in ("cat", "concat", "concatenate") or join.args["tensors"] != results:
+    if join is None or join.name not in CATS or join.args["tensors"] != results:
         return None
     is_only_user = all(result.users == [join] and not result.escapes for result in results)
     return join if is_only_user and join.args["dim"] in (-1, join.output.ndim - 1) else None

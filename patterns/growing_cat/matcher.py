@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from torchtidy.graph.families import CATS, JOINS, dim_of
 from torchtidy.graph.ops import Graph, Op, Size, Value
 from torchtidy.graph.regions import in_order, operand
-
-_JOINS = ("cat", "stack", "concat", "concatenate", "vstack", "row_stack", "hstack", "dstack", "column_stack")
 
 
 @dataclass(eq=False)
@@ -37,7 +36,7 @@ class Growth:
 
     @property
     def dim(self) -> int:
-        return _dim(self.joins[-1])
+        return dim_of(self.joins[-1])
 
     @property
     def ops(self) -> list[Op]:
@@ -77,7 +76,7 @@ class Growth:
 
 
 def find_growth(graph: Graph) -> Iterator[Growth]:
-    joins = [op for op in graph.named(*_JOINS) if op.phase != "backward" and not op.opaque]
+    joins = [op for op in graph.named(*JOINS) if op.phase != "backward" and not op.opaque]
     private = _chains(graph, joins, is_private=True)
     yield from (Growth("chained", chain) for chain in private)
     taken = {op for chain in private for op in chain}
@@ -92,7 +91,7 @@ def _parts(join: Op) -> list[Value]:
     for at, row in enumerate(tensors if join.name == "stack" else ()):
         source = operand(row.producer) if row.producer and row.producer.name in ("unbind", "select") else None
         if source and source.producer and source.producer.name == "stack" and source.ndim == join.output.ndim:
-            count = source.shape[dim := _dim(join)]
+            count = source.shape[dim := dim_of(join)]
             rows = tensors[at : at + count] if isinstance(count, int) else []
             is_whole = len(rows) == count and all(
                 _is_row(each, source, dim, n) for n, each in enumerate(rows)
@@ -109,11 +108,6 @@ def _is_row(value: Value, source: Value, dim: int, index: int) -> bool:
         op.args["index"] == index if op.name == "select" else op.outputs[index : index + 1] == (value,)
     )
     return bool(is_at_index and op.args["dim"] % source.ndim == dim)
-
-
-def _dim(op: Op) -> int:
-    dim = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}.get(op.name)
-    return int(op.args["dim"] % op.output.ndim if dim is None else min(dim, op.output.ndim - 1))
 
 
 def _chains(graph: Graph, joins: list[Op], *, is_private: bool) -> list[list[Op]]:
@@ -140,8 +134,8 @@ def _extends(graph: Graph, op: Op, grown: Value, is_private: bool) -> bool:
 
 
 def _manner(join: Op) -> tuple[object, ...]:
-    name = "cat" if join.name in ("concat", "concatenate") else join.name
-    return name, _dim(join), join.output.dtype, join.output.ndim, join.grad_enabled
+    name = "cat" if join.name in CATS else join.name
+    return name, dim_of(join), join.output.dtype, join.output.ndim, join.grad_enabled
 
 
 def _is_private(user: Op, grown: Value, join: Op) -> bool:
@@ -158,7 +152,7 @@ def _piece_view(op: Op, joined: Value) -> PieceView | None:
         if op.output.escapes:
             return None
         op = op.output.users[0]
-    dim = _dim(joined.producer)
+    dim = dim_of(joined.producer)
     if op.name not in ("select", "slice") or op.args["dim"] % joined.ndim != dim:
         return None
     start = op.args["index"] if op.name == "select" else op.args["start"] or 0
@@ -170,7 +164,7 @@ def _piece_view(op: Op, joined: Value) -> PieceView | None:
         if piece.ndim != joined.ndim or not isinstance(size := piece.shape[dim], int):
             return None
         if -size <= start < size:
-            is_new = piece.producer is None or piece.producer.name not in _JOINS  # not an earlier stage
+            is_new = piece.producer is None or piece.producer.name not in JOINS  # not an earlier stage
             fits = start % size + count <= size and piece.dtype == joined.dtype
             return PieceView(op, joined.producer, piece, start % size) if is_new and fits else None
         start += size if start < 0 else -size

@@ -7,7 +7,7 @@ from math import prod
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.fx.emitting import require_close_sums
-from torchtidy.graph.families import MATMULS
+from torchtidy.graph.families import JOINS, MATMULS
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import describe, is_view
 from torchtidy.model.match import Match
@@ -66,7 +66,7 @@ class GrowingCat(Rule[Growth]):
         loops = [growth for growth in self.find(graph) if _is_avoidable_loop(growth)]
         yield from loops
         matched = {join for growth in loops for join in growth.joins}
-        for op in graph.named("cat", "concat", "concatenate", "vstack", "hstack", "stack"):
+        for op in graph.named(*JOINS):
             if op not in matched and not op.output.users and _grows_with_steps(run, op):
                 yield Growth("across steps", [op])
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchtidy.graph.components import components
-from torchtidy.graph.families import MATMULS, RESHAPES, TRANSPOSES
+from torchtidy.graph.families import CATS, MATMULS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Graph, Op, Size, Value
 from torchtidy.graph.regions import in_order, kind, operand, sole_reader
 
@@ -15,7 +15,7 @@ PRODUCTS = MATMULS | {"einsum", "baddbmm"}
 _BROADCASTING = PRODUCTS | {
     *("add", "sub", "rsub", "mul", "div", "pow", "addcmul", "addcdiv", "lerp", "maximum", "minimum"),
     *("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "bitwise_and", "bitwise_or"),
-    *("__and__", "__or__", "where", "masked_fill", "copy", "cat", "concat", "concatenate", "stack"),
+    *("__and__", "__or__", "where", "masked_fill", "copy", *CATS, "stack"),
     *("gather", "scatter", "scatter_add", "take_along_dim"),
     *("cosine_similarity", "pairwise_distance", "mse_loss", "l1_loss", "scaled_dot_product_attention"),
 }

@@ -31,7 +31,7 @@ ARITHMETIC = frozenset({*POWERS, *_REDUCTIONS, *_FUNCTIONS, *_BINARY, *_SHAPING,
 
 
 @dataclass(frozen=True)
-class Call:
+class Function:
     """`tanh`, `erf` or `exp` of a polynomial; or "group", the polynomial itself, to be raised to a power."""
 
     function: str
@@ -159,7 +159,7 @@ class Algebra:
         if name == "erfc":
             return _odd("erf", z) * -1 + 1
         if name == "exp":
-            return Polynomial.of(Call("exp", z))
+            return Polynomial.of(Function("exp", z))
         if name in ("tanh", "erf"):
             return _odd(name, z)
         raise _Unreadable
@@ -179,12 +179,12 @@ class Algebra:
                 return Polynomial.sum([(raised, coefficient**exponent)])
         if exponent == -1 and (z := self._logistic_exponent(base)) is not None:
             return _sigmoid(z * -1)
-        return Polynomial.of(Call("group", base), exponent)
+        return Polynomial.of(Function("group", base), exponent)
 
     def _logistic_exponent(self, base: Polynomial) -> Polynomial | None:
         """The z of `1 + exp(z)`."""
         for atom in base.atoms:
-            if isinstance(atom, Call) and atom.function == "exp":
+            if isinstance(atom, Function) and atom.function == "exp":
                 rest = base - Polynomial.of(atom)
                 for unknown in rest.atoms:
                     if isinstance(unknown, UnknownNumber) and rest == Polynomial.of(unknown):
@@ -239,13 +239,13 @@ def _is_scalar(atom: Hashable) -> bool:
 
 def _radicand(root: Polynomial) -> Polynomial | None:
     for atom in root.atoms:
-        if isinstance(atom, Call) and atom.function == "group" and root == Polynomial.of(atom, 0.5):
+        if isinstance(atom, Function) and atom.function == "group" and root == Polynomial.of(atom, 0.5):
             return atom.argument
     return None
 
 
 def _is_positive(atom: Hashable) -> bool:
-    if isinstance(atom, Call):
+    if isinstance(atom, Function):
         return atom.function == "exp"
     return isinstance(atom, UnknownNumber)
 
@@ -253,7 +253,7 @@ def _is_positive(atom: Hashable) -> bool:
 def _odd(function: str, z: Polynomial) -> Polynomial:
     """An odd function, with the sign moved out of its argument."""
     sign = -1 if all(coefficient < 0 for _, coefficient in z.terms) else 1
-    return Polynomial.of(Call(function, z * sign)) * sign
+    return Polynomial.of(Function(function, z * sign)) * sign
 
 
 def _sigmoid(z: Polynomial) -> Polynomial:

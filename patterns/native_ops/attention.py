@@ -12,8 +12,8 @@ from torchtidy.graph.ops import Graph, Size
 from torchtidy.graph.products import Product
 from torchtidy.graph.regions import in_order, is_sealed
 
-from .attention_walk import Arranged, Step, Walk, down, peel, up
-from .formulas import Kernel
+from .attention_walk import Arranged, ScoreOp, ScorePath, down, peel, up
+from .formulas import HandWritten
 from .softmaxes import Softmax, find_softmaxes
 from .triangles import read_triangles
 
@@ -22,13 +22,13 @@ HIDING_FILL = -1e4
 
 
 @dataclass(eq=False, kw_only=True)
-class Attention(Kernel):
+class Attention(HandWritten):
     query: Arranged
     key: Arranged
     value: Arranged
     product_batch: tuple[Size, ...]  # the leading dims to which those three broadcast
     batch: tuple[Size, ...]  # the same, grouped as they are where the masks apply
-    steps: list[Step]  # in order, from the product of query and key to the softmax
+    steps: list[ScoreOp]  # in order, from the product of query and key to the softmax
     query_scales: list[tuple[str, Any]]  # "mul" or "div", by what is known only at run time
     dropout: float
     result_order: tuple[int, ...]  # from (batch..., queries, features) to the result
@@ -39,14 +39,14 @@ class Attention(Kernel):
         return prod(step.number for step in self.steps if step.action == "scale")
 
     @property
-    def masks(self) -> list[Step]:
+    def masks(self) -> list[ScoreOp]:
         """The masking steps, each with the number it has once all scaling is moved before them."""
         found, later = [], 1.0
         for step in reversed(self.steps):
             if step.action == "scale":
                 later *= step.number
             else:
-                found.append(Step(step.action, step.number * later, step.mask))
+                found.append(ScoreOp(step.action, step.number * later, step.mask))
         return found[::-1]
 
     @property
@@ -95,7 +95,7 @@ def _is_causal(graph: Graph, attention: Attention) -> bool:
 
 
 def _around(graph: Graph, softmax: Softmax) -> Attention | None:
-    walk = Walk(graph, list(softmax.ops))
+    walk = ScorePath(graph, list(softmax.ops))
     mixing = down(walk, softmax.last.output, softmax.dim)
     scoring = mixing and up(walk, softmax.source, softmax.dim)
     if mixing is None or scoring is None or len(walk.batches) > 1:

@@ -28,7 +28,7 @@ class Arranged:
 
 
 @dataclass(frozen=True)
-class Step:
+class ScoreOp:
     """What is done to the scores. "hide" fills them where the mask is true, and "keep" where it is false."""
 
     action: Literal["scale", "add", "hide", "keep"]
@@ -37,13 +37,13 @@ class Step:
 
 
 @dataclass
-class Walk:
+class ScorePath:
     """What has been gathered on the way from the softmax to the two products."""
 
     graph: Graph
     ops: list[Op]
     idle: list[Op] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)  # last first
+    steps: list[ScoreOp] = field(default_factory=list)  # last first
     query_scales: list[tuple[str, Any]] = field(default_factory=list)
     batches: set[tuple[Size, ...]] = field(default_factory=set)  # of the scores, wherever they are masked
     assumed: dict[UnknownNumber, float] = field(default_factory=dict)
@@ -64,7 +64,7 @@ def _passes_through(op: Op, key_dim: int) -> bool:
     return op.name in ("clone", "contiguous", "alias") or (is_plain_cast(op) and op.output.is_floating)
 
 
-def down(walk: Walk, weights: Value, key_dim: int) -> tuple[Product, int, int] | None:
+def down(walk: ScorePath, weights: Value, key_dim: int) -> tuple[Product, int, int] | None:
     """The product that applies the weights, their side in it, and their dim that it must sum over."""
     for _ in range(_MAX_STEPS):
         walk.idle += _unwanted_average(walk.graph, weights)
@@ -98,7 +98,7 @@ def _unwanted_average(graph: Graph, weights: Value) -> list[Op]:
     return []
 
 
-def up(walk: Walk, scores: Value, key_dim: int) -> tuple[Product, int] | None:
+def up(walk: ScorePath, scores: Value, key_dim: int) -> tuple[Product, int] | None:
     """The product that makes the scores, and the dim of its result that holds the keys."""
     for _ in range(_MAX_STEPS):
         op = scores.producer
@@ -115,24 +115,24 @@ def up(walk: Walk, scores: Value, key_dim: int) -> tuple[Product, int] | None:
     return None
 
 
-def _take_addend(walk: Walk, op: Op) -> bool:
+def _take_addend(walk: ScorePath, op: Op) -> bool:
     if op.name != "baddbmm":
         return True
     beta, alpha = walk.number(op.args["beta"], 1), walk.number(op.args["alpha"], 1)
     if beta is None or alpha is None:
         return False
     if beta:
-        _mask(walk, op, Step("add", beta, operand(op)))
-    walk.steps.append(Step("scale", alpha))
+        _mask(walk, op, ScoreOp("add", beta, operand(op)))
+    walk.steps.append(ScoreOp("scale", alpha))
     return True
 
 
-def _mask(walk: Walk, op: Op, step: Step) -> None:
+def _mask(walk: ScorePath, op: Op, step: ScoreOp) -> None:
     walk.steps.append(step)
     walk.batches.add(op.output.shape[:-2])
 
 
-def _undo_step(walk: Walk, op: Op) -> Value | None:
+def _undo_step(walk: ScorePath, op: Op) -> Value | None:
     """Note what the op does to the scores, and return them as they were before."""
     name = kind(op)
     if name in ("mul", "div"):
@@ -143,7 +143,7 @@ def _undo_step(walk: Walk, op: Op) -> Value | None:
             return None
         if name == "add" and weight == 1 and not _comes_from_product(scores):
             scores, mask = mask, scores
-        _mask(walk, op, Step("add", weight if name == "add" else -weight, mask))
+        _mask(walk, op, ScoreOp("add", weight if name == "add" else -weight, mask))
         return scores
     if name == "masked_fill":
         scores, fill, action, mask = operand(op), op.args["value"], "hide", op.args["mask"]
@@ -158,7 +158,7 @@ def _undo_step(walk: Walk, op: Op) -> Value | None:
     number = walk.number(fill, -inf)
     if number is None or not isinstance(scores, Value) or mask.dtype != "bool":
         return None
-    _mask(walk, op, Step("hide" if action == "hide" else "keep", number, mask))
+    _mask(walk, op, ScoreOp("hide" if action == "hide" else "keep", number, mask))
     return scores
 
 
@@ -169,7 +169,7 @@ def _filled_with(tensor: Any) -> Any:
     return op.args["fill_value"] if op and is_full and tensor.ndim and tensor.is_floating else tensor
 
 
-def _undo_scale(walk: Walk, op: Op) -> Value | None:
+def _undo_scale(walk: ScorePath, op: Op) -> Value | None:
     scaled, factor = operand(op), op.args["other"]
     if kind(op) == "mul" and not (isinstance(scaled, Value) and scaled.ndim):
         scaled, factor = factor, scaled
@@ -177,7 +177,7 @@ def _undo_scale(walk: Walk, op: Op) -> Value | None:
         return None
     number = walk.number(factor, 0.125 if kind(op) == "mul" else 8.0)
     if number is not None and 0 < number < inf:
-        walk.steps.append(Step("scale", number if kind(op) == "mul" else 1 / number))
+        walk.steps.append(ScoreOp("scale", number if kind(op) == "mul" else 1 / number))
     elif number is None and _is_unmasked(scaled):
         if isinstance(factor, Value) and factor.shape[-2:] not in ((), (1,), (1, 1)):
             return None
@@ -206,7 +206,7 @@ def _comes_from_product(scores: Value) -> bool:
     return False
 
 
-def peel(walk: Walk, arranged: Arranged) -> Arranged:
+def peel(walk: ScorePath, arranged: Arranged) -> Arranged:
     """Take in the transposes and the scaling of the query or the key that are for this product alone."""
     for _ in range(_MAX_STEPS):
         op = arranged.value.producer

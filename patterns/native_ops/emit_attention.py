@@ -24,7 +24,7 @@ _MANY_KEYS, _MANY_CAUSAL_KEYS, _KEYS_PER_FEATURE = 512, 256, 8
 
 
 def emit_attention(match: Attention, edit: Editor) -> Value:
-    from . import runtime as attending
+    from . import runtime
 
     _decide(match, edit)
     query, key, value = (_heads(match, part, edit) for part in (match.query, match.key, match.value))
@@ -38,7 +38,7 @@ def emit_attention(match: Attention, edit: Editor) -> Value:
         result = edit.call("scaled_dot_product_attention", query, key, value, *options, scale=match.scale)
         if is_trained:
             finish = partial(
-                attending.finished, scale=match.scale, dropout=match.dropout, is_causal=match.is_causal
+                runtime.finished, scale=match.scale, dropout=match.dropout, is_causal=match.is_causal
             )
             (result,) = edit.function(finish, result, query, key, value)
     else:
@@ -47,7 +47,7 @@ def emit_attention(match: Attention, edit: Editor) -> Value:
             raise Declined(
                 "the mask may hide a whole row, where the native op differs, and a check would stall"
             )
-        plan = attending.Plan(tuple((step.action, step.number) for step in match.steps), match.dropout)
+        plan = runtime.Plan(tuple((step.action, step.number) for step in match.steps), match.dropout)
         tensors = [_four_dims(edit, step.mask, match.batch) for step in match.steps if step.mask]
         attend = (
             plan.biased_scaled_dot_product_attention if adds else plan.masked_scaled_dot_product_attention

@@ -11,7 +11,7 @@ from typing import Literal
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 from torchtidy.graph.regions import in_order, is_sealed, kind, sole_reader
 
-from .algebra import Algebra, Call, Moment, sources_of
+from .algebra import Algebra, Function, Moment, sources_of
 from .polynomial import (
     ONE,
     Assumed,
@@ -33,7 +33,7 @@ _USUAL_EPS = 1e-5
 
 
 @dataclass(eq=False, kw_only=True)
-class Kernel:
+class HandWritten:
     """Small ops that add up to one native op."""
 
     ops: list[Op]
@@ -51,7 +51,7 @@ class Kernel:
 
 
 @dataclass(eq=False, kw_only=True)
-class Formula(Kernel):
+class Formula(HandWritten):
     """The result is `native(source) * gain * prod(factors)`."""
 
     source: Value
@@ -144,7 +144,7 @@ def _activation(algebra: Algebra, anchor: Op, result: Value) -> Activation | Non
     if factors is None or not plain < gated or len(gated - plain) != 1:
         return None
     ((call, power),) = gated - plain
-    if not isinstance(call, Call) or power != 1:
+    if not isinstance(call, Function) or power != 1:
         return None
     inner = call.argument.by_variables()
     for function, (outer, coefficients) in _ACTIVATIONS.items():
@@ -181,7 +181,7 @@ def _activation(algebra: Algebra, anchor: Op, result: Value) -> Activation | Non
 def _norm(algebra: Algebra, anchor: Op, result: Value, *, centred: bool) -> Norm | None:
     x, terms = algebra.source, algebra.polynomial(result).by_variables()
     main = [key for key in terms if (x, 1) in key]
-    roots = [factor for key in main for factor in key if isinstance(factor[0], Call)]
+    roots = [factor for key in main for factor in key if isinstance(factor[0], Function)]
     if len(main) != 1 or len(roots) != 1:
         return None
     assumed: Assumed = {}
@@ -257,7 +257,7 @@ class _Spread:
 
 
 def _spread(atom: Hashable, power: float, *, centred: bool, assumed: Assumed) -> _Spread | None:
-    if not isinstance(atom, Call) or atom.function != "group":
+    if not isinstance(atom, Function) or atom.function != "group":
         return None
     terms = atom.argument.by_variables()
     constant = terms.pop(ONE, Polynomial.of(0))

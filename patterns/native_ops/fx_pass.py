@@ -14,7 +14,7 @@ from torchtidy.graph.regions import kind
 
 from .attention import Attention
 from .emit_attention import emit_attention
-from .formulas import Activation, Formula, Kernel, Norm
+from .formulas import Activation, Formula, HandWritten, Norm
 from .matcher import find_kernels
 from .softmaxes import LogSoftmax
 
@@ -29,7 +29,7 @@ _SAVE_THEIR_INPUT = frozenset(
 )
 
 
-class FuseNative(Pass[Kernel]):
+class FuseNative(Pass[HandWritten]):
     """Replaces a formula written in small ops with the native op that computes it.
 
     ## Rewrites
@@ -63,10 +63,10 @@ class FuseNative(Pass[Kernel]):
     order = 80  # after the batching passes, which cannot batch all that it emits
     safety = "close"
 
-    def find(self, graph: Graph) -> Iterable[Kernel]:
+    def find(self, graph: Graph) -> Iterable[HandWritten]:
         return find_kernels(graph)
 
-    def apply(self, match: Kernel, edit: Editor) -> None:
+    def apply(self, match: HandWritten, edit: Editor) -> None:
         edit.inexact()
         if match.differs:
             raise Declined(f"the results would not be close: {match.differs}")
@@ -87,7 +87,7 @@ class FuseNative(Pass[Kernel]):
         ]
 
 
-def _fuse(kernel: Kernel, edit: Editor) -> None:
+def _fuse(kernel: HandWritten, edit: Editor) -> None:
     for op in kernel.borrowers:
         _lend_a_stand_in(op, edit)
     edit.before(kernel.ops[-1])

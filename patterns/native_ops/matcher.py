@@ -6,18 +6,18 @@ from torchtidy.graph.ops import Graph
 from torchtidy.graph.regions import HALF_PRECISION, data_inputs
 
 from .attention import find_attention
-from .formulas import Kernel, find_formulas
+from .formulas import HandWritten, find_formulas
 from .softmaxes import LogSoftmax, find_log_softmaxes
 
 
-def find_kernels(graph: Graph) -> list[Kernel]:
-    kernels: list[Kernel] = [*find_attention(graph), *find_log_softmaxes(graph), *find_formulas(graph)]
+def find_kernels(graph: Graph) -> list[HandWritten]:
+    kernels: list[HandWritten] = [*find_attention(graph), *find_log_softmaxes(graph), *find_formulas(graph)]
     for kernel in kernels:
         kernel.differs = kernel.differs or _precision_difference(kernel)
     return sorted(kernels, key=lambda kernel: kernel.anchor.index)
 
 
-def _precision_difference(kernel: Kernel) -> str:
+def _precision_difference(kernel: HandWritten) -> str:
     tensors = (value for op in kernel.ops for value in (*data_inputs(op), *op.outputs))
     dtypes = {value.dtype for value in tensors if value.is_floating and value.ndim}
     if isinstance(kernel, LogSoftmax):  # the native op can convert its input, as softmax does

@@ -1,4 +1,4 @@
-"""Sums of products in one normal form, so that every spelling of a formula compares equal.
+"""Sums of products in one normal form, so that every way to write a formula compares equal.
 
 An atom is anything hashable: a tensor, a number that was not recorded, or a function of another polynomial.
 """

@@ -9,7 +9,7 @@ from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
 
 from .attention import Attention
-from .formulas import Activation, Kernel, Norm
+from .formulas import Activation, HandWritten, Norm
 from .matcher import find_kernels
 from .softmaxes import LogSoftmax
 
@@ -84,13 +84,13 @@ class HandWrittenKernel(Pattern):
             yield match
 
 
-def _trial(kernel: Kernel, run: Run, match: Match) -> Trial:
+def _trial(kernel: HandWritten, run: Run, match: Match) -> Trial:
     from .trial import build
 
     return build(kernel, run, match)
 
 
-def _making_causal_mask(kernel: Kernel) -> list[Op]:
+def _making_causal_mask(kernel: HandWritten) -> list[Op]:
     """The ops that `is_causal=True` leaves with nothing to do."""
     if not isinstance(kernel, Attention) or not (kernel.is_causal or kernel.may_be_causal):
         return []
@@ -104,7 +104,7 @@ def _making_causal_mask(kernel: Kernel) -> list[Op]:
     return list(unneeded.difference(kernel.ops))
 
 
-def _advice(kernel: Kernel) -> tuple[str, str]:
+def _advice(kernel: HandWritten) -> tuple[str, str]:
     """What the kernel is, and the code to put in its place."""
     if isinstance(kernel, Attention):
         name = f"Attention with {describe(kernel.anchor.output)} scores"
@@ -132,7 +132,7 @@ def _advice(kernel: Kernel) -> tuple[str, str]:
     ) + fix
 
 
-def _library_hint(kernel: Kernel, setting: str) -> str:
+def _library_hint(kernel: HandWritten, setting: str) -> str:
     frame = kernel.anchor.site.statement
     if frame is None or "/transformers/" not in frame.file.replace("\\", "/"):
         return ""

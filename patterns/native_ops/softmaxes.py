@@ -9,7 +9,7 @@ from torchtidy.graph.families import RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 from torchtidy.graph.regions import in_order, is_number, is_sealed, kind, operand, sole_reader
 
-from .formulas import Kernel
+from .formulas import HandWritten
 
 _REARRANGING = RESHAPES | TRANSPOSES | {"contiguous", "clone", "slice"}
 _GUARD_LIMIT = 1e-5  # what is added to probabilities, or clamps them, only to keep the log finite
@@ -24,7 +24,7 @@ class Softmax:
 
 
 @dataclass(eq=False, kw_only=True)
-class LogSoftmax(Kernel):
+class LogSoftmax(HandWritten):
     softmax: Softmax
     rearranging: list[Op]  # between the softmax and the log
 

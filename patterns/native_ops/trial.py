@@ -15,13 +15,13 @@ from torchtidy.model.run import Run
 
 from .attention import Attention
 from .attention_walk import Arranged
-from .formulas import Activation, Kernel, Norm
+from .formulas import Activation, HandWritten, Norm
 from .softmaxes import LogSoftmax
 
 _Tensors = dict[Value | None, Any]
 
 
-def build(kernel: Kernel, run: Run, match: Match) -> Trial:
+def build(kernel: HandWritten, run: Run, match: Match) -> Trial:
     recipe = Recipe.of(match.ops, run.dataflow(), match.assumed)
     # Only the result takes a gradient, not what is made on the side.
     last = sum(len(op.outputs) for op in match.ops if op.index >= kernel.ops[-1].index)
@@ -42,7 +42,7 @@ def build(kernel: Kernel, run: Run, match: Match) -> Trial:
     )
 
 
-def _native(kernel: Kernel, tensors: _Tensors) -> Any:
+def _native(kernel: HandWritten, tensors: _Tensors) -> Any:
     if isinstance(kernel, Attention):
         return _attention(kernel, tensors)
     if isinstance(kernel, LogSoftmax):

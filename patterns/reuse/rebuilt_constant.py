@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
+from torchtidy.graph.families import READS
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.pieces import READS
 from torchtidy.graph.regions import describe, is_view
 from torchtidy.model.match import Match, Skip
 from torchtidy.model.run import Run

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torchtidy.graph.components import components
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.purity import is_deterministic, is_handed_to_numpy, is_recomputed
+from torchtidy.graph.purity import is_deterministic, is_recomputed
 from torchtidy.graph.regions import in_order, is_view, sole_reader
+from torchtidy.graph.value_numbers import ValueNumbers
 
 from .constants import constant_ops
 
@@ -31,7 +31,9 @@ class Repeats:
 
 
 def find_repeats(graph: Graph) -> Iterator[Repeats]:
-    originals = _number(graph)
+    constants = graph.shared(constant_ops)
+    numbers = ValueNumbers(graph, lambda op: bool(op.inputs) and op not in constants and _may_be_reused(op))
+    originals = numbers.originals
     results = []
     # Backwards, so that an op is judged once all of its readers have been.
     for op in sorted(originals, key=lambda op: -op.index):
@@ -56,47 +58,6 @@ def find_repeats(graph: Graph) -> Iterator[Repeats]:
             yield Repeats({op: originals[op] for op in group}, [op for op in group if op in wanted])
 
 
-def _number(graph: Graph) -> dict[Op, Op]:
-    constants = graph.shared(constant_ops)
-    same: dict[Value, Value] = {}
-    versions: dict[int, int] = {}  # of each storage: how often it has been written since it was made
-    first: dict[Hashable, Op] = {}
-    originals: dict[Op, Op] = {}
-    backward_passes = 0
-
-    def key(argument: Any) -> Hashable:
-        if isinstance(argument, Value):
-            return same.get(argument, argument), versions.get(argument.storage, 0)
-        if isinstance(argument, (list, tuple)):
-            return tuple(map(key, argument))
-        if isinstance(argument, (float, complex)):
-            return repr(argument)  # tells 0.0 from -0.0
-        return type(argument).__name__, argument if isinstance(argument, Hashable) else id(argument)
-
-    for op in graph.ops:
-        if op.phase == "backward":
-            backward_passes += 1
-        elif op.phase == "forward" and op.inputs and op not in constants and _may_be_reused(op):
-            # A backward pass frees what autograd saved, so a result does not serve beyond it.
-            era = backward_passes if any(value.requires_grad for value in op.outputs) else None
-            signature = (op.name, op.overload, op.grad_enabled, op.autocast, era, key(list(op.args.values())))
-            original = first.setdefault(signature, op)
-            if original is not op and _alike(op, original):
-                originals[op] = original
-                same.update(zip(op.outputs, original.outputs, strict=True))
-        written = op.inputs if op.opaque and op.phase != "backward" else op.writes
-        if graph.recorded and is_handed_to_numpy(op):
-            written = [*op.inputs, *graph.shared(_host_data)]
-        for value in written:
-            versions[value.storage] = versions.get(value.storage, 0) + 1
-    return originals
-
-
-def _host_data(graph: Graph) -> list[Value]:
-    """The inputs that may lie in an array's memory, as an observation does that a simulator updates."""
-    return [v for v in graph.inputs if v.device == "cpu" and not (v.is_parameter or v.is_buffer)]
-
-
 def _may_be_reused(op: Op) -> bool:
     # An in-place op is as good as any other where it works on a fresh result that nothing else reads.
     private = all(
@@ -118,13 +79,6 @@ def _is_fresh(value: Value) -> bool:
         if len(value.users) != 1 or value.escapes:
             return False
     return value.producer is not None and not value.producer.writes and not is_view(value.producer)
-
-
-def _alike(op: Op, original: Op) -> bool:
-    def traits(of: Op) -> list[Hashable]:
-        return [(value.shape, value.dtype, value.requires_grad) for value in of.outputs]
-
-    return traits(op) == traits(original)
 
 
 @dataclass(frozen=True)

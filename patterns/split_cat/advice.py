@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from torchtidy.graph.families import CUTS
 from torchtidy.graph.layout import has_strides
 from torchtidy.graph.ops import Graph, Value
-from torchtidy.graph.view_runs import Join, Run
-from torchtidy.graph.view_steps import Step, reshaping, steps_for
-from torchtidy.graph.views import CUTS, View, Views
+from torchtidy.graph.view_calls import ViewCall, calls_for, reshaping
+from torchtidy.graph.views import View, Views
 
 from .matcher import Rejoined, Unjoined
 from .names import assigned_name, cut_name, part_names
+from .neighbours import Join, Neighbours
 
 _MOST_SHOWN = 8
 
@@ -48,7 +49,7 @@ def bypassing_code(found: Unjoined) -> str:
     return f"{target} = {', '.join(_shortened(pieces, '...'))}"
 
 
-def _merged_join(join: Join, runs: list[Run], names: dict[Value, str], graph: Graph) -> str:
+def _merged_join(join: Join, runs: list[Neighbours], names: dict[Value, str], graph: Graph) -> str:
     target = assigned_name(join.op) or "result"
     first = next(run.view for run in runs if run.view)
     if len(runs) == 1:
@@ -91,10 +92,10 @@ def _shortened(items: list[str], rest: str) -> list[str]:
 
 
 def _code(name: str, view: View) -> str:
-    return _chained(name, steps_for(view) or ())
+    return _chained(name, calls_for(view) or ())
 
 
-def _chained(code: str, steps: Iterable[Step]) -> str:
+def _chained(code: str, steps: Iterable[ViewCall]) -> str:
     for name, args in steps:
         if name == "slice":
             dim, start, end, step = args

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
+from torchtidy.graph.families import CUTS, SPLITS_AND_UNBIND
 from torchtidy.graph.layout import same_strides
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import is_view
-from torchtidy.graph.views import CUTS, SPLITTERS
 
 if TYPE_CHECKING:
     from torchtidy.fx.editor import Editor
@@ -62,6 +62,6 @@ def _cost(graph: Graph, ops: Collection[Op]) -> int:
     for op in tracked:
         if op.name in CUTS:
             source, piece = _bytes(graph, op.inputs[:1]), _bytes(graph, op.outputs)
-            cost += 2 * source if op.name in SPLITTERS else source + 2 * piece
+            cost += 2 * source if op.name in SPLITS_AND_UNBIND else source + 2 * piece
     reads = Counter(value for op in tracked for value in op.inputs if value.requires_grad)
     return cost + sum(3 * (count - 1) * _bytes(graph, [value]) for value, count in reads.items())

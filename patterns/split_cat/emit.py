@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 from torchtidy.fx.base import Declined
 from torchtidy.graph.ops import Size, Value
-from torchtidy.graph.view_runs import Join
-from torchtidy.graph.view_steps import Step, reshaping, steps_for
+from torchtidy.graph.view_calls import ViewCall, calls_for, reshaping
 from torchtidy.graph.views import View
+
+from .neighbours import Join
 
 if TYPE_CHECKING:
     from torchtidy.fx.editor import Editor
@@ -52,7 +53,7 @@ def cut_once(edit: Editor, wanted: Mapping[K, View]) -> dict[K, View]:
     for key, view in inside.items():
         start = view.starts[dim]
         position = holders[start] if start in holders else sum(bound <= start for bound in bounds) - 1
-        if steps_for(inner := view.within(pieces[position], dim, bounds[position])) is not None:
+        if calls_for(inner := view.within(pieces[position], dim, bounds[position])) is not None:
             moved[key] = inner
     for group in by_base(moved).values():
         found |= cut_once(edit, group) if len(group) > 1 else group
@@ -60,7 +61,7 @@ def cut_once(edit: Editor, wanted: Mapping[K, View]) -> dict[K, View]:
 
 
 def take(edit: Editor, view: View) -> Value:
-    steps = steps_for(view)
+    steps = calls_for(view)
     if steps is None:
         raise Declined("a piece cannot be cut from the tensor that it came from")
     return _apply(edit, view.base, steps)
@@ -81,7 +82,7 @@ def joined(edit: Editor, join: Join, parts: Sequence[Value]) -> Value:
     return lifted[0] if len(lifted) == 1 else edit.call("cat", lifted, join.dim)
 
 
-def _apply(edit: Editor, value: Value, steps: Iterable[Step]) -> Value:
+def _apply(edit: Editor, value: Value, steps: Iterable[ViewCall]) -> Value:
     for name, args in steps:
         if name == "slice" and args[-1] == 1 and not isinstance(value.shape[args[0]], int):
             # `slice` would clamp its bounds, and the size would no longer read as the one that it replaces.

@@ -8,14 +8,15 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torchtidy.graph.components import components
+from torchtidy.graph.cuts import at_most, path, plain
+from torchtidy.graph.families import JOINS, MULTI_VIEWS, SLICES, SPLITS, SPLITS_AND_UNBIND
 from torchtidy.graph.ops import Graph, Op, Size, Value
 from torchtidy.graph.regions import in_order, is_view
-from torchtidy.graph.view_runs import JOINS, Join, Run, merge_parts
-from torchtidy.graph.view_steps import steps_for
-from torchtidy.graph.views import CUTS, SPLITTERS, View, Views, at_most, path, plain, source_of
+from torchtidy.graph.view_calls import calls_for
+from torchtidy.graph.views import View, Views, source_of
 
-# Autograd forbids in-place changes to their pieces, but not to those of `tensor_split` and its like.
-_STRICT_SPLITS = frozenset({"chunk", "split", "split_with_sizes", "unbind"})
+from .neighbours import Join, Neighbours, merge_parts
+
 _FEWEST_LOOSE_CUTS = 4
 _MOST_LIFTED = 4  # other tensors in a stack that may each need an `unsqueeze`, whatever is merged
 
@@ -24,7 +25,7 @@ _MOST_LIFTED = 4  # other tensors in a stack that may each need an `unsqueeze`, 
 class Rejoined:
     """Joins of pieces. Those that share a split stand together, since it only goes when they all do."""
 
-    runs: dict[Join, list[Run]]
+    runs: dict[Join, list[Neighbours]]
     ops: list[Op]
     obstacle: str | None = None
     others: dict[Value, View] = field(default_factory=dict)  # pieces of those splits that are still needed
@@ -94,7 +95,7 @@ def find_recut(graph: Graph) -> list[Recut]:
     views: Views = graph.shared(_views)
     found: list[Recut] = []
     covered: set[Op] = set()
-    for op in graph.named(*SPLITTERS):
+    for op in graph.named(*SPLITS_AND_UNBIND):
         if op not in covered and op.outputs and source_of(op.output) and (recut := _recut(op, views)):
             recut.obstacle = _obstacle(graph, recut.ops, []) or _lost_freedom(graph, recut.ops)
             covered.update(recut.ops)
@@ -139,7 +140,7 @@ def _obstacle(graph: Graph, ops: Sequence[Op], touched: Iterable[Value]) -> str 
 
 def _lost_freedom(graph: Graph, ops: Sequence[Op]) -> str | None:
     piece = ops[0].output
-    if not piece.requires_grad or ops[0].name in _STRICT_SPLITS or len(ops) == len(ops[0].outputs) == 1:
+    if not piece.requires_grad or ops[0].name in MULTI_VIEWS or len(ops) == len(ops[0].outputs) == 1:
         return None
     if graph.writers(piece, ops[0]) or any(alias.escapes for alias in graph.aliases(piece)):
         return "a piece may be changed in place, which autograd would forbid for the pieces of one split"
@@ -158,7 +159,7 @@ def _other_pieces(found: Rejoined, views: Views) -> dict[Value, View]:
     needed = {run.parts[0] for run in runs if not run.view} | {run.view.base for run in runs if run.view}
     members, others = set(found.ops), {}
     for op in reversed(in_order(bases)):
-        splits = _STRICT_SPLITS if op.output.requires_grad else SPLITTERS
+        splits = MULTI_VIEWS if op.output.requires_grad else SPLITS_AND_UNBIND
         for value in op.outputs:
             if value in needed or value.escapes or not members.issuperset(value.users):
                 view = views.of(value).get(bases[op]) if op.name in splits else None
@@ -166,7 +167,7 @@ def _other_pieces(found: Rejoined, views: Views) -> dict[Value, View]:
                     view
                     and value.numel != 0
                     and value.storage == view.base.storage
-                    and steps_for(view) is not None
+                    and calls_for(view) is not None
                 ):
                     others[value] = view
                 else:
@@ -174,13 +175,13 @@ def _other_pieces(found: Rejoined, views: Views) -> dict[Value, View]:
     return others
 
 
-def _with_loose_cuts(join: Join, runs: list[Run], views: Views) -> list[Run]:
+def _with_loose_cuts(join: Join, runs: list[Neighbours], views: Views) -> list[Neighbours]:
     """Also take over many separate slices of one tensor, each of which fills a whole gradient for it."""
     loose: dict[Value, list[int]] = {}
     for position, (parts, view) in enumerate(runs):
         part = parts[0]
         op, source = part.producer, source_of(part)
-        if view or not (op and source) or op.name not in CUTS - SPLITTERS:
+        if view or not (op and source) or op.name not in SLICES:
             continue
         while (above := source_of(source)) and source.producer and source.producer.name == "slice":
             if above.shape != source.shape:
@@ -280,11 +281,11 @@ def _recut(root: Op, views: Views) -> Recut | None:
     dim, ops, pieces, squeezed = cut[0], [root], {}, 0
     pending = [(piece, views.through(View.whole(base), piece)) for piece in root.outputs if is_read(piece)]
     for piece, view in pending:
-        if view is None or piece.numel == 0 or steps_for(view) is None:
+        if view is None or piece.numel == 0 or calls_for(view) is None:
             return None
         user = piece.users[0] if len(piece.users) == 1 and not piece.escapes else None
         if user and user.outputs and source_of(user.output) is piece and piece.ndim == base.ndim:
-            inner = views.cut(user.output) if user.name in SPLITTERS - {"unbind"} else None
+            inner = views.cut(user.output) if user.name in SPLITS else None
             drops_dim = (
                 user.name == "squeeze" and user.output.shape == piece.shape[:dim] + piece.shape[dim + 1 :]
             )

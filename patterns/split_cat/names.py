@@ -7,8 +7,9 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from torchtidy.graph.ops import Op
-from torchtidy.graph.view_runs import Join
 from torchtidy.source.places import source_lines
+
+from .neighbours import Join
 
 _MODULES = ("torch", "th")
 

@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
 from torchtidy.graph.components import components
+from torchtidy.graph.families import CUTS
 from torchtidy.graph.ops import Graph, Op
 from torchtidy.graph.regions import describe, in_order
-from torchtidy.graph.views import CUTS
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern

@@ -7,7 +7,7 @@ from tests.support.quick_trace import traced
 from torchtidy.fx.lift import lift
 from torchtidy.fx.lower import as_function
 from torchtidy.graph.ops import Value
-from torchtidy.patterns.batching.columns import Column
+from torchtidy.patterns.batching.columns import LaneColumn
 from torchtidy.patterns.batching.lanes.code import batched_code
 from torchtidy.patterns.batching.lanes.search import find_lanes
 
@@ -25,7 +25,7 @@ def assert_printed_code_agrees(fn, *inputs):
     def tensor_for(thing, start):
         if isinstance(thing, Value):
             return computed([thing], start)[0]
-        items = thing.items if isinstance(thing, Column) else thing
+        items = thing.items if isinstance(thing, LaneColumn) else thing
         return torch.stack(computed(items, start)) if isinstance(items[0], Value) else torch.tensor(items)
 
     assert found

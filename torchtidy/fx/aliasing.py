@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import as_strided
 from torchtidy.fx.calls import FUNCTION
 from torchtidy.graph.families import JOINS, MULTI_VIEWS
 from torchtidy.graph.ops import Op, Value
+from torchtidy.graph.regions import is_view_of, maker_of
 
 
 def _names(text: str) -> frozenset[str]:
@@ -22,23 +23,12 @@ _SAVE_RESULT = {FUNCTION} | _names(
 )
 
 
-def is_view_of(value: Value, op: Op) -> bool:
-    return any(value.storage == source.storage for source in op.inputs)
-
-
 def is_multi_view(value: Value) -> bool:
     while value.producer is not None and is_view_of(value, value.producer):
         if value.producer.name in MULTI_VIEWS:
             return True
         value = value.producer.inputs[0]
     return False
-
-
-def maker_of(value: Value) -> Op | None:
-    """The op that allocated the value's memory."""
-    while value.producer is not None and is_view_of(value, value.producer):
-        value = value.producer.inputs[0]
-    return value.producer
 
 
 def is_saved_by_maker(value: Value) -> bool:

@@ -1,15 +1,14 @@
-"""Whoever holds a tensor can ask for its gradient, so what came from it must still lead back to it."""
+"""Declines a rewrite that would cut a returned or hooked tensor off from its gradient."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from torchtidy import compat
-from torchtidy.fx.aliasing import is_view_of
 from torchtidy.fx.base import Declined
 from torchtidy.fx.lift import Lifted
 from torchtidy.fx.liveness import Edits
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.regions import is_view
+from torchtidy.graph.regions import is_view, is_view_of
 
 
 def require_no_bypass(lifted: Lifted, edits: Edits) -> None:

@@ -1,7 +1,7 @@
 """Learns which ATen ops a Python call makes, by running it on dataless tensors.
 
 With autograd out of the way, ops such as `linear` and `chunk` arrive whole, and torch's own argument parser
-has already reduced every spelling to one.
+has already reduced every way to write a call to one.
 """
 
 from collections.abc import Callable

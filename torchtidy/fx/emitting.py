@@ -26,7 +26,21 @@ def expand(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
 
 
 def permute(edit: Editor, value: Value, order: Sequence[int]) -> Value:
-    return value if list(order) == sorted(order) else edit.call("permute", value, list(order))
+    source, earlier = unpermuted(edit, value)
+    order = [earlier[dim] for dim in order]
+    return source if order == sorted(order) else edit.call("permute", source, order)
+
+
+def unpermuted(edit: Editor, value: Value) -> tuple[Value, list[int]]:
+    """What the value is a permutation of, and which, if this rewrite made it so."""
+    op = value.producer
+    if op is not None and op.name == "permute" and op in edit.edits.emitted:
+        return op.args["self"], op.args["dims"]
+    return value, list(range(value.ndim))
+
+
+def on_device(edit: Editor, value: Value, device: str) -> Value:
+    return value if value.device == device else edit.call("to.device", value, device, value.dtype)
 
 
 def private(edit: Editor, value: Value, *, since: Op, from_caller: bool = False) -> Value:

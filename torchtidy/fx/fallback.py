@@ -1,4 +1,4 @@
-"""A rewrite holds for inputs like its examples. Dynamo guards that; for other tracers' graphs, this does."""
+"""Guards for a rewritten graph that is not Dynamo's: inputs unlike the examples run the original."""
 
 import copy
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""Dynamo traces a numpy integer as a tensor, which hides the sizes of whatever is split or sliced by it."""
+"""Turns NumPy integers, which Dynamo traces as tensors, back into ints where they are sizes or dims."""
 
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -8,8 +8,7 @@ import torch
 from torch import fx
 
 from torchtidy import compat
-from torchtidy.graph.view_runs import JOINS
-from torchtidy.graph.views import CUTS
+from torchtidy.graph.families import CUTS, JOINS
 
 _ARITHMETIC = frozenset(
     f"wrapped_{name}"

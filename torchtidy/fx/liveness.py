@@ -1,4 +1,4 @@
-"""The edits that a pass asks for, and which ops they leave with nothing to do."""
+"""The edits that a pass asks for, and the dead code that they leave."""
 
 import heapq
 from dataclasses import dataclass, field

@@ -9,20 +9,14 @@ from itertools import product
 
 from torch.fx.node import map_aggregate
 
-from torchtidy.fx.aliasing import (
-    is_multi_view,
-    is_saved_by_maker,
-    is_view_of,
-    maker_of,
-    may_overlap,
-    saves_inputs,
-)
+from torchtidy.fx.aliasing import is_multi_view, is_saved_by_maker, may_overlap, saves_inputs
 from torchtidy.fx.base import Declined
 from torchtidy.fx.lift import Lifted
 from torchtidy.fx.liveness import Edits
 from torchtidy.fx.metadata import NoMetadata
 from torchtidy.graph.layout import same_strides
 from torchtidy.graph.ops import Op, Value
+from torchtidy.graph.regions import is_view_of, maker_of
 
 _READ_THE_LAYOUT = ("as_strided", "as_strided_copy", "as_strided_scatter", "view_as_complex")
 _LAYOUT_BUDGET = 2000  # ops through which other strides are followed before a copy is made instead

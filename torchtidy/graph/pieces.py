@@ -1,29 +1,13 @@
-"""Indexed parts of tensors: `x[i][:, 2:4]` as one index into `x`, however it was spelled."""
+"""Indexed parts of tensors: `x[i][:, 2:4]` as one index into `x`, however it was written."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torchtidy.graph.ops import Graph, Op, Size, Value
-
-SPLITS = frozenset(
-    {"split", "split_with_sizes", "chunk", "tensor_split", "unsafe_split", "unsafe_chunk", "hsplit", "vsplit"}
-)
-READS = frozenset({"item", "_local_scalar_dense"})
-
-
-class Axis(NamedTuple):
-    """What a piece takes of one dim of its base."""
-
-    start: Any  # a size, or the 0-d tensor that the index was read from
-    length: Size | None  # None where the dim is indexed away
-    step: int = 1
-
-    @property
-    def is_dynamic(self) -> bool:
-        return isinstance(self.start, Value)
+from torchtidy.graph.cuts import Axis, cuts, path
+from torchtidy.graph.families import CUTS
+from torchtidy.graph.ops import Graph, Op, Value
 
 
 class Piece(NamedTuple):
@@ -37,7 +21,7 @@ def whole(value: Value) -> Piece:
 
 def find_pieces(graph: Graph) -> dict[Value, Piece]:
     pieces: dict[Value, Piece] = {}
-    for op in graph.named("select", "slice", "narrow", "unbind", *SPLITS):
+    for op in graph.named(*CUTS):
         source = op.args.get("self")
         if op.opaque or not isinstance(source, Value) or not source.is_plain:
             continue
@@ -49,44 +33,13 @@ def find_pieces(graph: Graph) -> dict[Value, Piece]:
     return pieces
 
 
-def cuts(op: Op) -> list[tuple[int, Axis]]:
-    """For each output, the dim of the op's input that it cuts, and how. Empty where that cannot be told."""
-    source = op.args["self"]
-    if not source.ndim or not op.outputs:
-        return []
-    dim = op.args.get("dim", int(op.name == "hsplit")) % source.ndim
-    size = source.shape[dim]
-    if op.name == "unbind":
-        return [(dim, Axis(position, None)) for position in range(len(op.outputs))]
-    if op.name in SPLITS:
-        lengths = [output.shape[dim] for output in op.outputs]
-        if sum(lengths) != size:  # `tensor_split` at falling indices gives overlapping pieces
-            return []
-        return [(dim, Axis(*cut)) for cut in zip(accumulate([0, *lengths]), lengths, strict=False)]
-    start = op.args["index" if op.name == "select" else "start"] or 0
-    if op.name == "select" and isinstance(start, Value):
-        read = start.producer
-        return [(dim, Axis(read.inputs[0], None))] if read and read.name in READS else []
-    step = op.args.get("step", 1)
-    if not isinstance(start, int) or not isinstance(step, int):
-        return []
-    if start < 0:
-        if not isinstance(size, int):
-            return []
-        start = max(start + size, 0)
-    if op.name == "select":
-        return [(dim, Axis(start, None))]
-    return [(dim, Axis(start, op.output.shape[dim], step))] if op.output.shape[dim] != 0 else []
-
-
 def indexing_ops(value: Value, piece: Piece) -> Iterator[Op]:
     """The ops that cut `value` from its base, last first, with those that read its indices."""
-    while value is not piece.base and (op := value.producer) is not None:
+    for op in path(value, piece.base):
         yield op
         index = op.args.get("index")
         if isinstance(index, Value) and index.producer is not None:
             yield index.producer
-        value = op.args["self"]
 
 
 def are_apart(first: list[Piece], second: list[Piece]) -> bool:

@@ -56,6 +56,17 @@ def is_view(op: Op) -> bool:
     return bool(op.outputs) and not op.writes and all(value.storage in storages for value in op.outputs)
 
 
+def is_view_of(value: Value, op: Op) -> bool:
+    return any(value.storage == source.storage for source in op.inputs)
+
+
+def maker_of(value: Value) -> Op | None:
+    """The op that allocated the value's memory."""
+    while value.producer is not None and is_view_of(value, value.producer):
+        value = value.producer.inputs[0]
+    return value.producer
+
+
 def is_plain_cast(op: Op) -> bool:
     return op.name in CASTS and op.output.device == operand(op).device
 

@@ -6,23 +6,18 @@ across a `reshape` that had to copy.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from torchtidy.graph.families import RESHAPES, TRANSPOSES
+from torchtidy.graph.cuts import Axis, cuts, plain
+from torchtidy.graph.families import CUTS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Op, Size, Value
-from torchtidy.graph.pieces import SPLITS, Axis, cuts
 from torchtidy.graph.regions import permutation
 
-SPLITTERS = SPLITS | {"unbind", "dsplit", "unsafe_split_with_sizes"}
-CUTS = SPLITTERS | {"select", "slice", "narrow"}
 _KEEP_THE_ORDER = RESHAPES | {"alias", "clone", "contiguous", "ravel"}
-_SPLIT_DIMS = {"vsplit": 0, "hsplit": 1, "dsplit": 2}
 _MOVES = frozenset({"movedim", "moveaxis"})
 _NEAREST_BASES = 6  # kept for each value, beside the farthest
-_OPEN_END = 2**62
 
 
 class Stride(NamedTuple):
@@ -77,16 +72,6 @@ class View(NamedTuple):
         return [group[0].step if group else 1 for group in groups]
 
 
-def plain(size: Size) -> Size:
-    return int(size) if getattr(size, "is_Integer", False) else size
-
-
-def at_most(low: Size, high: Size) -> bool:
-    """Whether `low <= high` for every input."""
-    room = plain(high - low)
-    return room >= 0 if isinstance(room, int) else bool(room.is_nonnegative)
-
-
 def divided(size: Size, by: Size) -> Size | None:
     """The quotient, where it is whole for every input."""
     if isinstance(size, int) and isinstance(by, int):
@@ -96,7 +81,7 @@ def divided(size: Size, by: Size) -> Size | None:
 
 
 def coalesced(strides: Iterable[Stride]) -> Walk:
-    """The one shortest spelling of a walk, so that equal walks compare equal."""
+    """The shortest form of a walk, so that equal walks compare equal."""
     walk: list[Stride] = []
     for dim, count, step in strides:
         if count == 1:
@@ -168,7 +153,8 @@ class Views:
         op = piece.producer
         assert op is not None
         if op not in self._cuts:
-            self._cuts[op] = dict(zip(op.outputs, _cuts(op), strict=False))
+            found = zip(op.outputs, [] if 0 in op.args["self"].shape else cuts(op), strict=False)
+            self._cuts[op] = {output: cut for output, cut in found if not cut[1].is_dynamic}
         return self._cuts[op].get(piece)
 
 
@@ -185,13 +171,6 @@ def source_of(value: Value) -> Value | None:
         return source if source.storage == value.storage and source.shape == value.shape else None
     is_known = op.name in CUTS or op.name in _KEEP_THE_ORDER or op.name in TRANSPOSES or op.name in _MOVES
     return source if is_known and op.overload != "dtype" and source.dtype == value.dtype else None
-
-
-def path(value: Value, base: Value) -> Iterator[Op]:
-    """The ops that lead from a base to its view, last first."""
-    while value is not base and value.producer is not None:
-        yield value.producer
-        value = value.producer.args["self"]
 
 
 def _cut(view: View, dim: int, axis: Axis, shape: tuple[Size, ...]) -> View | None:
@@ -218,31 +197,6 @@ def _cut(view: View, dim: int, axis: Axis, shape: tuple[Size, ...]) -> View | No
             return None
         view = view.shifted(base_dim, row * step)
     return view._replace(walk=coalesced((*before, *kept, *after)), shape=shape)
-
-
-def _cuts(op: Op) -> list[tuple[int, Axis]]:
-    source = op.args["self"]
-    if 0 in source.shape or (op.name == "tensor_split" and len(op.inputs) > 1):
-        return []
-    if op.name in SPLITTERS - {"unbind"} and not isinstance(op.args.get("indices"), list):
-        # These pieces always tile the dim, also where their symbolic sizes do not visibly add up to it.
-        dim = op.args.get("dim", _SPLIT_DIMS.get(op.name)) % source.ndim
-        lengths = [piece.shape[dim] for piece in op.outputs]
-        return [
-            (dim, Axis(plain(start), n)) for start, n in zip(accumulate([0, *lengths]), lengths, strict=False)
-        ]
-    if op.name == "dsplit":
-        return cuts(Op("tensor_split", {"dim": 2, **op.args}, op.outputs))
-    if found := cuts(op):
-        return [] if found[0][1].is_dynamic else found
-    if op.name not in ("slice", "narrow") or len(op.inputs) > 1 or op.args.get("step", 1) != 1:
-        return []
-    # A symbolic start.
-    dim, start, end = op.args["dim"] % source.ndim, op.args["start"] or 0, op.args.get("end", 0)
-    length = op.output.shape[dim]
-    if end is None or at_most(_OPEN_END, end):
-        return [(dim, Axis(plain(source.shape[dim] - length), length))]
-    return [(dim, Axis(start, length))] if at_most(0, start) else []
 
 
 def _moved(op: Op) -> list[int]:

@@ -5,10 +5,11 @@ from functools import partial
 
 from torchtidy.fx.base import Declined, NotFaster
 from torchtidy.fx.editor import Editor
+from torchtidy.fx.emitting import cast, expand, on_device, reshape
 from torchtidy.graph.layout import same_strides
 from torchtidy.graph.ops import Op, Value
 
-from ..columns import Column, Indexed, Joined
+from ..columns import Indexed, Joined, LaneColumn
 from ..lanes.cost import lane_cost
 from ..lanes.hazards import find_hazard, place_of
 from ..lanes.numerics import find_doubt, is_exact, random_op
@@ -18,7 +19,7 @@ from .backward import require_one_backward
 from .emitter import Emitter
 from .indexing import Spread
 from .runtime import join_watched, part_watched
-from .shapes import Batch, aligned, cast, constant, expand, on_device, reshape
+from .shapes import Batch, aligned, constant
 
 
 def batch_lanes(lanes: Lanes, edit: Editor) -> None:
@@ -98,7 +99,7 @@ class _Rewrite:
         for group in self.lanes.stores:
             yield max(group.ops, key=lambda op: op.index), partial(self._store, group)
 
-    def _join(self, column: Column) -> None:
+    def _join(self, column: LaneColumn) -> None:
         assert isinstance(column.form, Joined)
         self.emitter.prepare(column.children)
         old, new = column.first, self.emitter.join(column.form, ())
@@ -107,7 +108,7 @@ class _Rewrite:
             new = self.edit.call("contiguous", new)
         self.edit.replace(old, new)
 
-    def _hand_out(self, column: Column) -> None:
+    def _hand_out(self, column: LaneColumn) -> None:
         witness = self._watch_operands()
         self.emitter.prepare([column])
         batch = self.emitter.batches[column].value

@@ -1,4 +1,4 @@
-"""A backward pass frees what it goes through, so work that two of them need cannot become one op."""
+"""Declines batching that would make a second `backward` call run into freed saved tensors."""
 
 from collections.abc import Iterable, Sequence
 from functools import reduce

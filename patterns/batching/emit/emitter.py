@@ -8,20 +8,21 @@ from torch.fx.node import map_aggregate
 
 from torchtidy.fx.base import Declined
 from torchtidy.fx.editor import Editor
+from torchtidy.fx.emitting import cast, expand, on_device, reshape
 from torchtidy.fx.metadata import is_symbolic, leaves
 from torchtidy.graph.ops import Op, Size, Value
+from torchtidy.graph.regions import maker_of
 
 from ..columns import (
-    Column,
     Indexed,
     Joined,
+    LaneColumn,
     Numbers,
     Packed,
     Shared,
     in_dependency_order,
 )
-from ..joins import Join
-from ..lanes.hazards import owner
+from ..joins import Accumulation
 from . import (
     layer_rules,  # noqa: F401 (they register rules)
     loss_rules,  # noqa: F401 (they register rules)
@@ -29,17 +30,7 @@ from . import (
 from .indexing import Spread, spread
 from .rules import Arguments, functional_name, rule_for
 from .runtime import Slot, Vmapped
-from .shapes import (
-    Batch,
-    cast,
-    constant,
-    expand,
-    in_every_lane,
-    move_dim,
-    on_device,
-    reshape,
-    stack,
-)
+from .shapes import Batch, constant, in_every_lane, move_dim, stack
 
 
 class Emitter:
@@ -47,16 +38,16 @@ class Emitter:
 
     def __init__(self, edit: Editor) -> None:
         self.edit = edit
-        self.batches: dict[Column, Batch] = {}
+        self.batches: dict[LaneColumn, Batch] = {}
         self.vmapped: list[str] = []
         self._packs: dict[Packed, tuple[Value, ...]] = {}
 
-    def prepare(self, roots: list[Column]) -> None:
+    def prepare(self, roots: list[LaneColumn]) -> None:
         for column in in_dependency_order(roots):
             if column not in self.batches and not isinstance(column.form, (Shared, Numbers)):
                 self.batches[column] = Batch(self._emit(column))
 
-    def operand(self, column: Column, like: Value) -> Any:
+    def operand(self, column: LaneColumn, like: Value) -> Any:
         """A prepared column, as a `Batch` or as what all lanes share. Numbers get a dtype to suit `like`."""
         if isinstance(column.form, Shared):
             return column.first
@@ -86,14 +77,14 @@ class Emitter:
             return self._sum(join, parts, lanes)
         return self._concatenate(join, parts, lanes)
 
-    def _emit(self, column: Column) -> Value:
+    def _emit(self, column: LaneColumn) -> Value:
         form, count = column.form, len(column.items)
         if isinstance(form, Indexed):
             source = self.operand(form.source, column.first)
             value = self.spread(form, source if form.rows is None else source.value).gather(self.edit, count)
         elif isinstance(form, Joined):
             value = self.join(form, (count,))
-            if owner(value) not in self.edit.edits.emitted:
+            if maker_of(value) not in self.edit.edits.emitted:
                 # The join was a copy, which backward can still read when its source has changed.
                 value = self.edit.call("clone", value)
         elif isinstance(form, Packed):
@@ -110,7 +101,7 @@ class Emitter:
     def _pack(self, pack: Packed) -> tuple[Value, ...]:
         op = pack.ops[0]
         args = map_aggregate(
-            pack.args, lambda leaf: self.operand(leaf, op.output) if isinstance(leaf, Column) else leaf
+            pack.args, lambda leaf: self.operand(leaf, op.output) if isinstance(leaf, LaneColumn) else leaf
         )
         if not any(isinstance(leaf, Batch) for leaf in leaves(args)):
             # Equal operands give different results where the op is random, or they were changed in between.
@@ -146,7 +137,7 @@ class Emitter:
                 return results
         raise Declined(f"`{op.name}` cannot be batched, directly or by vmap")
 
-    def _part(self, column: Column, terms: int, lanes: tuple[int, ...], result: Value) -> Any:
+    def _part(self, column: LaneColumn, terms: int, lanes: tuple[int, ...], result: Value) -> Any:
         """A group of terms with dims for the lanes and, if there are several, for the terms."""
         operand = self.operand(column, result)
         leading = (*lanes, terms) if terms > 1 else lanes
@@ -156,7 +147,7 @@ class Emitter:
             return expand(self.edit, operand, (*leading, *operand.shape))
         return operand * terms
 
-    def _concatenate(self, join: Join, parts: list[Value], lanes: tuple[int, ...]) -> Value:
+    def _concatenate(self, join: Accumulation, parts: list[Value], lanes: tuple[int, ...]) -> Value:
         edit, dim = self.edit, len(lanes) + join.dim
         blocks = []
         for part, group in zip(parts, join.groups, strict=True):
@@ -167,7 +158,7 @@ class Emitter:
                 blocks.append(edit.call("unsqueeze", part, dim) if join.how == "stack" else part)
         return blocks[0] if len(blocks) == 1 else edit.call("cat", blocks, dim)
 
-    def _sum(self, join: Join, parts: list[Any], lanes: tuple[int, ...]) -> Value:
+    def _sum(self, join: Accumulation, parts: list[Any], lanes: tuple[int, ...]) -> Value:
         edit, result = self.edit, join.ops[-1].output
         total: Value | None = None
         offset = 0

@@ -7,11 +7,12 @@ from math import gcd
 
 from torchtidy.fx.base import Declined
 from torchtidy.fx.editor import Editor
+from torchtidy.fx.emitting import cast, on_device, permute, reshape
+from torchtidy.graph.cuts import Axis
 from torchtidy.graph.ops import Size, Value
-from torchtidy.graph.pieces import Axis
 
 from ..columns import Indexed
-from .shapes import cast, constant, on_device, permute, reshape
+from .shapes import constant
 
 
 @dataclass

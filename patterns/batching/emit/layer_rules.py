@@ -3,11 +3,12 @@
 from math import prod
 
 from torchtidy.fx.editor import Editor
+from torchtidy.fx.emitting import cast, reshape
 from torchtidy.graph.ops import Op, Size, Value
 
 from ..lanes.calls import batched_equation
 from .rules import Arguments, Result, call, lane_count, only_first, rule
-from .shapes import Batch, aligned, cast, in_every_lane, move_dim, reshape
+from .shapes import Batch, aligned, in_every_lane, move_dim
 
 
 @rule("linear")

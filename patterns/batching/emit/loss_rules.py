@@ -3,11 +3,12 @@
 from math import prod
 
 from torchtidy.fx.editor import Editor
+from torchtidy.fx.emitting import reshape
 from torchtidy.graph.ops import Op, Value
 
 from ..lanes.numerics import ELEMENTWISE_LOSSES
 from .rules import Arguments, Result, call, lane_count, rule
-from .shapes import Batch, aligned, in_every_lane, reshape
+from .shapes import Batch, aligned, in_every_lane
 
 _NONE, _MEAN, _SUM = range(3)  # ATen's numbers for `reduction`
 

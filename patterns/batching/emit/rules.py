@@ -9,27 +9,18 @@ import torch
 from torchtidy.fx.base import Declined
 from torchtidy.fx.calls import operator_for
 from torchtidy.fx.editor import Editor
-from torchtidy.graph.families import RESHAPES, TRANSPOSES
+from torchtidy.fx.emitting import cast, expand, on_device, permute, reshape, unpermuted
+from torchtidy.graph.families import CASTS, CATS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Op, Value
 from torchtidy.graph.regions import kind, permutation
 
-from .shapes import (
-    Batch,
-    aligned,
-    cast,
-    expand,
-    in_every_lane,
-    on_device,
-    permute,
-    reshape,
-    unpermuted,
-)
+from .shapes import Batch, aligned, in_every_lane
 
 Arguments = dict[str, Any]
 Result = Value | tuple[Value, ...] | None
-Rule = Callable[[Editor, Op, Arguments], Result]
+BatchRule = Callable[[Editor, Op, Arguments], Result]
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, BatchRule] = {}
 
 # Elementwise, though not tagged so in every version of torch.
 _ELEMENTWISE = (
@@ -47,15 +38,15 @@ _ALONG_ONE_DIM = {"max": "amax", "min": "amin", "sum": "sum.dim_IntList", "prod"
 }
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*names: str) -> Callable[[BatchRule], BatchRule]:
+    def register(function: BatchRule) -> BatchRule:
         RULES.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-def rule_for(op: Op) -> Rule | None:
+def rule_for(op: Op) -> BatchRule | None:
     name = functional_name(op)
     if name in RULES:
         return RULES[name]
@@ -126,18 +117,7 @@ def _promoted(op: Op, args: Arguments) -> str | None:
     return str(torch.result_type(first, second)).removeprefix("torch.")
 
 
-@rule(
-    "alias",
-    "clone",
-    "contiguous",
-    "detach",
-    "to",
-    "_to_copy",
-    "type_as",
-    "ones_like",
-    "zeros_like",
-    "full_like",
-)
+@rule(*CASTS, "alias", "clone", "contiguous", "detach", "ones_like", "zeros_like", "full_like")
 def _unary(edit: Editor, op: Op, args: Arguments) -> Result:
     if op.args.get("memory_format") not in (None, "preserve_format", "contiguous_format"):
         return None
@@ -235,7 +215,7 @@ def _cosine_similarity(edit: Editor, op: Op, args: Arguments) -> Result:
     return call(edit, op, {**ready, "dim": args["dim"] % rank + 1})
 
 
-@rule("cat", "concat", "concatenate", "stack")
+@rule(*CATS, "stack")
 def _join(edit: Editor, op: Op, args: Arguments) -> Result:
     count = lane_count(args)
     tensors = [in_every_lane(edit, operand, count) for operand in args["tensors"]]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchtidy.fx.calls import LITERAL
 from torchtidy.fx.editor import Editor
+from torchtidy.fx.emitting import permute, reshape
 from torchtidy.graph.ops import Op, Size, Value
 
 
@@ -25,28 +26,6 @@ class Batch:
         return self.value.shape[1:]
 
 
-def reshape(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
-    return value if value.shape == tuple(shape) else edit.call("reshape", value, list(shape))
-
-
-def expand(edit: Editor, value: Value, shape: Sequence[Size]) -> Value:
-    return value if value.shape == tuple(shape) else edit.call("expand", value, list(shape))
-
-
-def permute(edit: Editor, value: Value, order: Sequence[int]) -> Value:
-    source, earlier = unpermuted(edit, value)
-    order = [earlier[dim] for dim in order]
-    return source if order == sorted(order) else edit.call("permute", source, order)
-
-
-def unpermuted(edit: Editor, value: Value) -> tuple[Value, list[int]]:
-    """What the value is a permutation of, and which, if this rewrite made it so."""
-    op = value.producer
-    if op is not None and op.name == "permute" and op in edit.edits.emitted:
-        return op.args["self"], op.args["dims"]
-    return value, list(range(value.ndim))
-
-
 def move_dim(edit: Editor, value: Value, source: int, destination: int) -> Value:
     order = [dim for dim in range(value.ndim) if dim != source]
     order.insert(destination, source)
@@ -58,14 +37,6 @@ def stack(edit: Editor, values: Sequence[Value]) -> Value:
     if not values[0].ndim or not values[0].is_parameter:
         return edit.call("stack", list(values))
     return reshape(edit, edit.call("cat", list(values)), (len(values), *values[0].shape))
-
-
-def cast(edit: Editor, value: Value, dtype: str) -> Value:
-    return value if value.dtype == dtype else edit.call("to.dtype", value, dtype)
-
-
-def on_device(edit: Editor, value: Value, device: str) -> Value:
-    return value if value.device == device else edit.call("to.device", value, device, value.dtype)
 
 
 def aligned(edit: Editor, batch: Batch, rank: int) -> Value:

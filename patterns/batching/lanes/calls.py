@@ -11,7 +11,7 @@ from torchtidy.graph.families import CASTS, MATMULS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Op, UnknownNumber
 from torchtidy.graph.regions import kind, permutation
 
-from ..columns import Column, Packed, Shared
+from ..columns import LaneColumn, Packed, Shared
 from .numerics import ELEMENTWISE_LOSSES
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
@@ -39,14 +39,14 @@ class Unprintable(Exception):
 
 
 def varies(given: Any) -> bool:
-    return isinstance(given, Column) and not isinstance(given.form, Shared)
+    return isinstance(given, LaneColumn) and not isinstance(given.form, Shared)
 
 
 def literal(given: Any) -> str:
     if isinstance(given, UnknownNumber):
         return "number"
     if isinstance(given, list):
-        if any(isinstance(item, Column) for item in given):
+        if any(isinstance(item, LaneColumn) for item in given):
             raise Unprintable
         return repr(tuple(given))
     return f'float("{given}")' if isinstance(given, float) and not isfinite(given) else repr(given)
@@ -55,17 +55,17 @@ def literal(given: Any) -> str:
 class Calls:
     """Spells ops whose operands already have a text."""
 
-    def __init__(self, texts: Mapping[Column, str]) -> None:
+    def __init__(self, texts: Mapping[LaneColumn, str]) -> None:
         self._texts = texts
 
     def operand(self, given: Any, rank: int = 0) -> str:
         """With `rank`, a column is made to broadcast against lanes of that many dims."""
-        if not isinstance(given, Column):
+        if not isinstance(given, LaneColumn):
             return literal(given)
         missing = rank - getattr(given.first, "ndim", 0) if varies(given) else 0
         return self._texts[given] + (f"[:{', None' * missing}]" if missing > 0 else "")
 
-    def in_every_lane(self, column: Column) -> str:
+    def in_every_lane(self, column: LaneColumn) -> str:
         return self.operand(column) + f".expand{(len(column.items), *column.first.shape)}" * (
             not varies(column)
         )
@@ -135,7 +135,7 @@ class Calls:
             return _reduction(op, source, rank)
         raise Unprintable
 
-    def _loss(self, op: Op, guess: Column, truth: Column, count: int) -> str:
+    def _loss(self, op: Op, guess: LaneColumn, truth: LaneColumn, count: int) -> str:
         settings = [*map(self.in_every_lane, (guess, truth)), 'reduction="none"', *_settings(op)]
         if len(op.inputs) > 2 or op.args.get("log_target"):
             raise Unprintable
@@ -150,7 +150,7 @@ class Calls:
             return f"{losses}.reshape{(count, *op.output.shape)}"
         return f"{losses}.reshape({count}, -1).{'mean' if op.args['reduction'] == 1 else 'sum'}(1)"
 
-    def _product(self, op: Op, left: Column, right: Column) -> str:
+    def _product(self, op: Op, left: LaneColumn, right: LaneColumn) -> str:
         ranks = left.first.ndim, right.first.ndim
         if not varies(right) and ranks[1] <= 2:
             return f"{self.operand(left)} @ {self.operand(right)}"
@@ -166,13 +166,15 @@ class Calls:
             raise Unprintable
         return f"{self.operand(left, op.output.ndim)} @ {self.operand(right, op.output.ndim)}"
 
-    def _einsum(self, equation: str, operands: list[Column]) -> str:
+    def _einsum(self, equation: str, operands: list[LaneColumn]) -> str:
         batched = batched_equation(equation, list(map(varies, operands)))
         if batched is None:
             raise Unprintable
         return f'torch.einsum("{batched}", {", ".join(map(self.operand, operands))})'
 
-    def _sibling_linears(self, op: Op, source: Column, weight: Column, bias: Column | None) -> str:
+    def _sibling_linears(
+        self, op: Op, source: LaneColumn, weight: LaneColumn, bias: LaneColumn | None
+    ) -> str:
         rows, weights = self.operand(source), self.operand(weight)
         if bias is not None and not varies(bias):
             raise Unprintable

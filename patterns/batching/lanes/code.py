@@ -6,11 +6,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from torchtidy.graph.cuts import Axis
 from torchtidy.graph.ops import UnknownNumber, Value
-from torchtidy.graph.pieces import Axis
 from torchtidy.graph.regions import describe, kind
 
-from ..columns import Column, Indexed, Joined, Numbers, Packed, Shared, Stacked
+from ..columns import Indexed, Joined, LaneColumn, Numbers, Packed, Shared, Stacked
 from ..stores import Stores
 from .calls import ELEMENTWISE, Calls, Unprintable, literal, varies
 from .names import source_names
@@ -23,7 +23,7 @@ _MOST_OPS = 16
 class Code:
     lines: list[str] = field(default_factory=list)
     # What the lines read: tensors, stacks of them, and lists of numbers.
-    names: dict[Value | Column | tuple[int, ...], str] = field(default_factory=dict)
+    names: dict[Value | LaneColumn | tuple[int, ...], str] = field(default_factory=dict)
     legend: list[str] = field(default_factory=list)  # explains the names that are not the user's own
 
     def __str__(self) -> str:
@@ -42,9 +42,9 @@ def batched_code(lanes: Lanes) -> Code | None:
 class _Printer:
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
-        self._known = source_names(lanes.cuts, lanes.like.pieces)
+        self._known = source_names(lanes.cuts, lanes.similar.pieces)
         self._code = Code()
-        self._texts: dict[Column, str] = {}
+        self._texts: dict[LaneColumn, str] = {}
         self._indices: dict[tuple[int, ...], str] = {}
         self._calls = Calls(self._texts)
         self._taken: Counter[str] = Counter(self._known.values())
@@ -76,7 +76,7 @@ class _Printer:
         self._code.lines.append(f"{name} = {text}")
         return name
 
-    def _given(self, thing: Value | Column | tuple[int, ...], stem: str, meaning: str) -> str:
+    def _given(self, thing: Value | LaneColumn | tuple[int, ...], stem: str, meaning: str) -> str:
         if thing not in self._code.names:
             self._code.names[thing] = self._fresh(stem)
             self._code.legend.append(f"{self._code.names[thing]}: {meaning}")
@@ -90,7 +90,7 @@ class _Printer:
         stem = last if value.is_parameter and last.isidentifier() else stem
         return self._given(value, stem, f"{value.name or 'a tensor'}, {describe(value)}")
 
-    def _column(self, column: Column) -> str:
+    def _column(self, column: LaneColumn) -> str:
         form, first, count = column.form, column.first, len(column.items)
         if isinstance(form, Shared):
             return self._name(first) if isinstance(first, Value) else literal(first)
@@ -190,7 +190,7 @@ class _Printer:
             return f"{text}.sum(1)"
         return f"{text}.movedim(1, {join.dim + 1})" if join.dim else text
 
-    def _join(self, column: Column) -> str:
+    def _join(self, column: LaneColumn) -> str:
         assert isinstance(column.form, Joined)
         join, texts = column.form.joins[0], []
         for part, group in zip(column.form.parts, join.groups, strict=True):
@@ -260,14 +260,14 @@ def _lane_dim(lanes: Lanes) -> int:
         ):
             return 0
         shared = [
-            given.first for given in pack.args.values() if isinstance(given, Column) and not varies(given)
+            given.first for given in pack.args.values() if isinstance(given, LaneColumn) and not varies(given)
         ]
         if name != "linear" and any(value.ndim > 1 for value in shared):
             return 0
     return last
 
 
-def _is_zero(start: Column) -> bool:
+def _is_zero(start: LaneColumn) -> bool:
     """A sum that starts from a number that was not recorded is Python's `sum`, as a rule."""
     return not varies(start) and (isinstance(start.first, UnknownNumber) or start.first == 0)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from torchtidy.graph.families import SLICES
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import is_view
 
@@ -60,7 +61,7 @@ class LaneCost(NamedTuple):
 
 
 def lane_cost(lanes: Lanes) -> LaneCost:
-    graph = lanes.like.graph
+    graph = lanes.similar.graph
     ends = {column.first for column in lanes.joins}
     batched = [column.first for column in lanes.columns if column.ops or isinstance(column.form, Indexed)]
     added_s = sum(_call_s(value) for value in batched) + sum(_call_s(value) / 4 for value in lanes.loose)
@@ -97,7 +98,7 @@ def overhead_s(ops: Iterable[Op], graph: Graph) -> float:
         if not op.outputs:
             continue
         total += _call_s(op.output) * (_CALLS.get(op.name, 1) + (len(op.outputs) - 1) / 4)
-        if op.name in ("select", "slice", "narrow") and op.output.requires_grad:
+        if op.name in SLICES and op.output.requires_grad:
             # Its backward fills a tensor as large as the whole, and adds that to the gradient.
             total += 2 * graph.hint(op.args["self"].nbytes) / _speed(op.output).bytes_per_s
     return total

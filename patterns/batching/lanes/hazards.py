@@ -7,9 +7,10 @@ from collections.abc import Hashable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+from torchtidy.graph.families import READS
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.pieces import READS, Piece, are_apart, whole
-from torchtidy.graph.regions import is_view
+from torchtidy.graph.pieces import Piece, are_apart, whole
+from torchtidy.graph.regions import is_view, maker_of
 
 from ..columns import Shared
 from ..stores import Stores
@@ -36,20 +37,13 @@ def _hazards(lanes: Lanes) -> Iterator[Hazard]:
         yield from _collisions(group)
     yield from _changing_inputs(lanes)
     computed = {op for column in lanes.columns if column not in lanes.joins for op in column.ops}
-    if any(owner(leaf) in computed for leaf in lanes.leaves):
+    if any(maker_of(leaf) in computed for leaf in lanes.leaves):
         yield Hazard("the iterations share a result that one of them computes")
-
-
-def owner(value: Value) -> Op | None:
-    """The op that allocated the value's memory."""
-    while value.producer is not None and is_view(value.producer):
-        value = value.producer.inputs[0]
-    return value.producer
 
 
 def _changing_inputs(lanes: Lanes) -> Iterator[Hazard]:
     """Batching moves every read, so what is read has to stay as it is."""
-    graph, body = lanes.like.graph, set(lanes.body)
+    graph, body = lanes.similar.graph, set(lanes.body)
     made = {value.storage for op in body if not is_view(op) and not op.writes for value in op.outputs}
     reads: dict[int, list[tuple[Op, Value]]] = defaultdict(list)
     for op in lanes.ops:
@@ -80,7 +74,7 @@ def _interference(group: Stores, lanes: Lanes) -> Iterator[Hazard]:
         if isinstance(lane.source, Value) and lane.source.storage == storage
     ]
     outside: list[Value] = []
-    for alias in lanes.like.graph.aliases(targets[0].base):
+    for alias in lanes.similar.graph.aliases(targets[0].base):
         for op in alias.users:
             if op in own or is_view(op):
                 continue
@@ -104,7 +98,7 @@ def _reads_come_first(group: Stores, reads: list[tuple[Op, Value]], lanes: Lanes
         return False
     written_at = {place_of(lane.target, dims): lane.ops[0].index for lane in reversed(group.lanes)}
     for op, value in reads:
-        piece = lanes.like.pieces.get(value)
+        piece = lanes.similar.pieces.get(value)
         if piece is None or piece.base is not model.base or any(piece.axes[dim].is_dynamic for dim in dims):
             return False
         place = place_of(piece, dims)
@@ -148,4 +142,4 @@ def _windows_overlap(pieces: list[Piece], dim: int) -> bool:
 
 
 def _pieces(values: list[Value], lanes: Lanes) -> list[Piece]:
-    return [lanes.like.pieces.get(value) or whole(value) for value in values]
+    return [lanes.similar.pieces.get(value) or whole(value) for value in values]

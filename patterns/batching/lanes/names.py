@@ -6,8 +6,9 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from torchtidy.graph.families import SPLITS
 from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.pieces import SPLITS, Piece
+from torchtidy.graph.pieces import Piece
 from torchtidy.source.places import Frame, source_lines
 
 _CUTS = SPLITS | {"unbind", "select", "narrow"}

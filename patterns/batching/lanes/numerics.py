@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchtidy.graph.families import CASTS, MATMULS, RESHAPES
+from torchtidy.graph.families import CASTS, JOINS, MATMULS, RESHAPES
 from torchtidy.graph.ops import Op, Value
 from torchtidy.graph.regions import HALF_PRECISION, is_view, kind
 
@@ -16,42 +16,16 @@ ELEMENTWISE_LOSSES = frozenset(
     {"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
     | {"huber_loss", "l1_loss", "mse_loss", "smooth_l1_loss", "soft_margin_loss"}
 )
-_MOVES = frozenset({"cat", "clone", "contiguous", "embedding", "stack", *CASTS, *RESHAPES})
+_MOVES = {*JOINS, *CASTS, *RESHAPES, "clone", "contiguous", "embedding"}
 # One correctly rounded step for each element, so the same bits in whatever shape they run.
-_EXACT = _MOVES | {
-    "abs",
-    "add",
-    "argmax",
-    "eq",
-    "ge",
-    "gt",
-    "le",
-    "lt",
-    "mul",
-    "ne",
-    "neg",
-    "relu",
-    "sub",
-    "where",
-}
+_EXACT = _MOVES | {"abs", "add", "argmax", "mul", "neg", "relu", "sub", "where"}
+_EXACT |= {"eq", "ge", "gt", "le", "lt", "ne"}
 # Finite inputs give these a finite derivative, so a zero gradient stays zero on its way back.
 _TAME = {
     *_EXACT,
     *MATMULS,
-    *(
-        "addmm",
-        "conv1d",
-        "conv2d",
-        "conv3d",
-        "cos",
-        "dot",
-        "dropout",
-        "elu",
-        "gelu",
-        "layer_norm",
-        "leaky_relu",
-    ),
-    *("linear", "mean", "mv", "sigmoid", "silu", "sin", "softplus", "sum", "tanh"),
+    *("addmm", "conv1d", "conv2d", "conv3d", "dot", "dropout", "layer_norm", "linear", "mean", "mv", "sum"),
+    *("cos", "elu", "gelu", "leaky_relu", "sigmoid", "silu", "sin", "softplus", "tanh"),
 }
 
 

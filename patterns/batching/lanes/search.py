@@ -12,16 +12,17 @@ from functools import cached_property
 from typing import Literal
 
 from torchtidy.graph.components import components
-from torchtidy.graph.likeness import Likeness, are_chained, are_in_layers
+from torchtidy.graph.families import READS, SPLITS
 from torchtidy.graph.ops import Graph, Op, Value
-from torchtidy.graph.pieces import READS, SPLITS, indexing_ops
+from torchtidy.graph.pieces import indexing_ops
 from torchtidy.graph.regions import in_order, is_view
+from torchtidy.graph.similarity import Similarity, are_chained, are_in_layers
 
 from ..columns import (
-    Column,
     Columns,
     Indexed,
     Joined,
+    LaneColumn,
     Packed,
     Shared,
     Stacked,
@@ -39,9 +40,9 @@ class Lanes:
     """Work that can run once for all its iterations, unless `hazards` finds something in the way."""
 
     def __init__(
-        self, like: Likeness, joins: list[Column], stores: list[Stores], roots: list[Column]
+        self, similar: Similarity, joins: list[LaneColumn], stores: list[Stores], roots: list[LaneColumn]
     ) -> None:
-        self.like = like
+        self.similar = similar
         self.joins = joins
         self.stores = stores
         self.roots = roots  # columns that nothing joins or stores
@@ -70,7 +71,7 @@ class Lanes:
         return list(dict.fromkeys(column.form for column in self.columns if isinstance(column.form, Packed)))
 
     @cached_property
-    def stacks(self) -> list[Column]:
+    def stacks(self) -> list[LaneColumn]:
         return [column for column in self.columns if isinstance(column.form, Stacked)]
 
     @cached_property
@@ -90,12 +91,12 @@ class Lanes:
     def cuts(self) -> list[Op]:
         """The last op of each piece that differs from lane to lane."""
         views = (view for form, views in self.indexed if form.varying_dims for view in views)
-        ops = (_cutting_op(view, self.like) for view in views if view in self.like.pieces)
+        ops = (_cutting_op(view, self.similar) for view in views if view in self.similar.pieces)
         return in_order(ops)
 
     @cached_property
     def indexing(self) -> set[Op]:
-        pieces = self.like.pieces
+        pieces = self.similar.pieces
         views = {view for _, views in self.indexed for view in views if view in pieces}
         return {op for view in views for op in indexing_ops(view, pieces[view])}
 
@@ -124,7 +125,9 @@ class Lanes:
         for op in reversed(in_order(own)):
             passes_on = op.name in READS or is_view(op)
             # A recording cannot tell what is kept, but a result that no op reads was computed for Python.
-            is_kept = self.like.graph.recorded and not (passes_on or any(each.users for each in op.outputs))
+            is_kept = self.similar.graph.recorded and not (
+                passes_on or any(each.users for each in op.outputs)
+            )
             for value in op.outputs:
                 users = [user for user in value.users if user not in own or user in passing]
                 if users or value.escapes or is_kept:
@@ -137,7 +140,7 @@ class Lanes:
         }
 
     @cached_property
-    def loose_columns(self) -> list[Column]:
+    def loose_columns(self) -> list[LaneColumn]:
         return [
             column
             for column in self.columns
@@ -146,16 +149,16 @@ class Lanes:
         ]
 
     @cached_property
-    def watched(self) -> list[Column]:
+    def watched(self) -> list[LaneColumn]:
         """The stacked operands whose gradient has to stay None where their lane's result goes unused."""
         if not any(value.requires_grad for value in self.loose):
             return []
         return [column for column in self.stacks if column.first.requires_grad]
 
-    def ready_at(self, column: Column) -> Op:
+    def ready_at(self, column: LaneColumn) -> Op:
         """The op of the body before which a loose column is computed: as late as its first user allows."""
         users = (self.loose.get(value) for value in column.items)
-        limit = min((user.index for user in users if user), default=len(self.like.graph.ops))
+        limit = min((user.index for user in users if user), default=len(self.similar.graph.ops))
         return max((op for op in column.ops if op.index < limit), key=lambda op: op.index)
 
     def _does_more_than_regroup(self) -> bool:
@@ -168,29 +171,29 @@ class Lanes:
 
 
 def find_lanes(graph: Graph) -> list[Lanes]:
-    columns = Columns(graph.shared(Likeness))
-    like = columns.like
+    columns = Columns(graph.shared(Similarity))
+    similar = columns.similar
     found: list[Lanes] = []
     covered: set[Op] = set()
-    barren: set[Op] = set()
+    rejected: set[Op] = set()
 
     def consider(lanes: Lanes) -> None:
         if lanes.kind is None or _feeds_recurrence(lanes):
-            barren.update(lanes.body)
+            rejected.update(lanes.body)
         else:
             found.append(lanes)
             covered.update(lanes.body)
 
     for group in find_stores(columns):
-        consider(Lanes(like, [], [group], []))
+        consider(Lanes(similar, [], [group], []))
     for result in columns.joins:  # last first, so that an outer loop takes in its inner ones
         if result.producer not in covered:
-            consider(Lanes(like, [columns.of_join(result)], [], []))
-    barren.clear()
-    for values in _alike_results(like):
-        left = [value for value in values if value.producer not in covered and value.producer not in barren]
+            consider(Lanes(similar, [columns.of_join(result)], [], []))
+    rejected.clear()
+    for values in _alike_results(similar):
+        left = [value for value in values if value.producer not in covered and value.producer not in rejected]
         if len(left) >= _MIN_LOOSE_LANES:
-            consider(Lanes(like, [], [], [columns.of(left)]))
+            consider(Lanes(similar, [], [], [columns.of(left)]))
     return sorted(_merged(found), key=lambda lanes: lanes.body[0].index)
 
 
@@ -198,21 +201,21 @@ def lanes_of_kind(graph: Graph, wanted: Kind) -> list[Lanes]:
     return [lanes for lanes in graph.shared(find_lanes) if lanes.kind == wanted]
 
 
-def _alike_results(like: Likeness) -> list[list[Value]]:
+def _alike_results(similar: Similarity) -> list[list[Value]]:
     """Groups of alike values, each before those that it is computed from."""
     groups = defaultdict(list)
-    for op in like.graph.ops:
+    for op in similar.graph.ops:
         # Copies that were batched would need a copy each when they are handed out.
-        if op.phase == "forward" and op.name != "clone" and not is_view(op) and like.can_batch(op):
+        if op.phase == "forward" and op.name != "clone" and not is_view(op) and similar.can_batch(op):
             for value in op.outputs:
-                if like.graph.recorded or value.escapes or value.users:
-                    groups[like.likeness[value]].append(value)
+                if similar.graph.recorded or value.escapes or value.users:
+                    groups[similar.group[value]].append(value)
     return [values for _, values in sorted(groups.items(), reverse=True) if len(values) >= _MIN_LOOSE_LANES]
 
 
 def _feeds_recurrence(lanes: Lanes) -> bool:
     is_fed = are_in_layers if lanes.kind == "linears" else are_chained
-    return bool(lanes.roots) and is_fed(lanes.roots[0].items, lanes.like)
+    return bool(lanes.roots) and is_fed(lanes.roots[0].items, lanes.similar)
 
 
 def _merged(found: list[Lanes]) -> Iterator[Lanes]:
@@ -222,22 +225,22 @@ def _merged(found: list[Lanes]) -> Iterator[Lanes]:
             yield parts[0]
         else:
             yield Lanes(
-                parts[0].like,
+                parts[0].similar,
                 [column for part in parts for column in part.joins],
                 [group for part in parts for group in part.stores],
                 [column for part in parts for column in part.roots],
             )
 
 
-def _are_siblings(weights: Column) -> bool:
+def _are_siblings(weights: LaneColumn) -> bool:
     while isinstance(weights.form, Packed) and is_view(weights.form.ops[0]):
         weights = weights.children[0]
     return isinstance(weights.form, Stacked) and all(weight.producer is None for weight in weights.items)
 
 
-def _cutting_op(view: Value, like: Likeness) -> Op:
+def _cutting_op(view: Value, similar: Similarity) -> Op:
     """The op that makes a piece, passing over the full slices that `x[i, :]` adds."""
-    ops = list(indexing_ops(view, like.pieces[view]))
+    ops = list(indexing_ops(view, similar.pieces[view]))
     return next((op for op in ops if op.name != "slice" or op.output.shape != op.args["self"].shape), ops[0])
 
 
@@ -250,7 +253,7 @@ def _overlap(form: Indexed) -> bool:
     return False
 
 
-def _recomputation(shared: Iterable[Column]) -> set[Op]:
+def _recomputation(shared: Iterable[LaneColumn]) -> set[Op]:
     """The ops with which each lane computes anew what is the same in all of them."""
     ops: set[Op] = set()
     pairs = [

@@ -8,36 +8,25 @@ from itertools import takewhile
 from math import prod
 from typing import NamedTuple
 
+from torchtidy.graph.cuts import at_most, plain
+from torchtidy.graph.families import dim_of
 from torchtidy.graph.ops import Op, Size, Value
-from torchtidy.graph.view_steps import steps_for
-from torchtidy.graph.views import (
-    Stride,
-    View,
-    Views,
-    Walk,
-    at_most,
-    coalesced,
-    divided,
-    grouped,
-    plain,
-    source_of,
-)
+from torchtidy.graph.view_calls import calls_for
+from torchtidy.graph.views import Stride, View, Views, Walk, coalesced, divided, grouped, source_of
 
-_FIXED_DIMS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}
-JOINS = ("cat", "concat", "concatenate", "stack", *_FIXED_DIMS)
 _FEWEST_WITH_GAPS = 3  # any two pieces of one size are evenly spaced
 _FEWEST_TO_COPY_TWICE = 8
 
 
 @dataclass(frozen=True)
 class Join:
-    """Any spelling of `cat` or `stack`, as a `cat` of parts that have the dims of the result."""
+    """One of `JOINS`, as a `cat` of parts that have the dims of the result."""
 
     op: Op
 
     @property
     def dim(self) -> int:
-        return int(self.op.args.get("dim", _FIXED_DIMS.get(self.op.name, 0)) % self.op.output.ndim)
+        return dim_of(self.op)
 
     @property
     def parts(self) -> list[Value]:
@@ -51,7 +40,7 @@ class Join:
         return (*shape[: self.dim], plain(extent), *shape[self.dim + 1 :])
 
 
-class Run(NamedTuple):
+class Neighbours(NamedTuple):
     """Neighbours in a join, and the one view that stands for them. A part that stays as it is has none."""
 
     parts: list[Value]
@@ -67,15 +56,15 @@ class _Strip(NamedTuple):
     inner: Walk
 
 
-def merge_parts(join: Join, views: Views) -> list[Run]:
+def merge_parts(join: Join, views: Views) -> list[Neighbours]:
     parts = _without_empties(join)
-    runs: list[Run] = []
+    runs: list[Neighbours] = []
     position = 0
     while position < len(parts):
         span, base = _longest_span(parts, position, views)
         position += len(span)
         if len(span) == 1 and len(parts) > 1:
-            runs.append(Run(span, None))
+            runs.append(Neighbours(span, None))
             continue
         for strip in _merged(join, span, base, views):
             runs += _runs(join, strip, views, is_whole=len(strip.parts) == len(parts))
@@ -111,7 +100,7 @@ def _longest_span(parts: list[Value], first: int, views: Views) -> tuple[list[Va
     return max(map(span, views.of(parts[first])), key=lambda found: len(found[0]))
 
 
-def _runs(join: Join, strip: _Strip, views: Views, *, is_whole: bool) -> list[Run]:
+def _runs(join: Join, strip: _Strip, views: Views, *, is_whole: bool) -> list[Neighbours]:
     """The strip as a view of the nearest base that serves, whose gradient is the smallest to fill."""
     parts = strip.parts
     for base in views.of(parts[0]) if is_whole or len(parts) > 1 else ():
@@ -122,9 +111,9 @@ def _runs(join: Join, strip: _Strip, views: Views, *, is_whole: bool) -> list[Ru
             walk = coalesced((*merged[0].outer, *merged[0].inner))
             view = View(base, merged[0].starts, walk, join.shape(sum(map(join.extent, parts))))
             is_worth_it = is_whole or len(parts) >= _FEWEST_TO_COPY_TWICE or view.strides is not None
-            if is_worth_it and steps_for(view) is not None:
-                return [Run(parts, view)]
-    return [Run([part], None) for part in parts]
+            if is_worth_it and calls_for(view) is not None:
+                return [Neighbours(parts, view)]
+    return [Neighbours([part], None) for part in parts]
 
 
 def _merged(join: Join, parts: Sequence[Value], base: Value, views: Views) -> list[_Strip]:

@@ -1,4 +1,4 @@
-"""Which values are computed alike, and which are equal.
+"""Which values are computed alike, as the iterations of a loop compute theirs.
 
 Two values are *alike* when the same ops lead to them, from pieces and operands that may differ. A value is
 never like one of its ancestors, so alike values do not depend on one another: the steps of a recurrence and
@@ -7,12 +7,14 @@ the layers of a stack all differ, however similar their code.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
+from torchtidy.graph.families import CATS
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 from torchtidy.graph.pieces import Piece, find_pieces
 from torchtidy.graph.regions import is_view, kind
+from torchtidy.graph.value_numbers import ValueNumbers, argument_key
 
 # A Python number in these may differ from one iteration to the next, as in `x[t] * decay**t`.
 ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
@@ -20,22 +22,21 @@ _LAYER_DEPTH = 8  # ops in a row, from one layer of a stack to the next
 _OVERWRITES = frozenset({"copy_", "fill_", "zero_"})
 
 
-class Likeness:
+class Similarity:
     """One walk over a graph, shared by everything that looks for repeated work."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.pieces: dict[Value, Piece] = graph.shared(find_pieces)
-        self.likeness: dict[Value, int] = {}
-        self.identity: dict[Value, int] = {}  # the same for values that are sure to be equal
+        self.group: dict[Value, int] = {}  # the same for values that are computed alike
         self.depth: dict[Value, int] = {}
         self._numbers: dict[Hashable, int] = {}
         self._functional: dict[int, bool] = {}
         self._batchable: dict[Op, bool] = {}
         self._open_linears: dict[Hashable, tuple[int, int]] = {}
+        self.first_equal = ValueNumbers(graph, self._may_repeat)
         for value in graph.inputs:
-            self.likeness[value] = self._number(("input", _layout(value), value.requires_grad))
-            self.identity[value] = self._number(value)
+            self.group[value] = self._number(("input", _layout(value), value.requires_grad))
             self.depth[value] = 0
         for op in graph.ops:
             self._visit(op)
@@ -51,6 +52,9 @@ class Likeness:
         if op not in self._batchable:
             self._batchable[op] = self._check_batchable(op)
         return self._batchable[op]
+
+    def _may_repeat(self, op: Op) -> bool:
+        return not (op.opaque or op.random) and (is_view(op) or all(map(self.is_functional, op.outputs)))
 
     def _check_batchable(self, op: Op) -> bool:
         values = (*op.inputs, *op.outputs)
@@ -87,54 +91,48 @@ class Likeness:
     def _visit(self, op: Op) -> None:
         if op.phase != "forward":
             for value in op.outputs:
-                self.likeness[value] = self.identity[value] = self._number(value)
+                self.group[value] = self._number(value)
                 self.depth[value] = 0
             return
         inputs = op.inputs
         state = (op.name, op.overload, op.grad_enabled, op.autocast)
         varying = "other" if kind(op) in ARITHMETIC else None
-        alike: Any = tuple(
-            type(argument) if name == varying and _is_real(argument) else _key(argument, self.likeness.get)
-            for name, argument in op.args.items()
-        )
-        viewing = is_view(op)
-        versions = () if viewing else tuple(self._last_write(value, op) for value in inputs)
-        equal = self._number((state, versions, _key(list(op.args.values()), self.identity.get)))
+        alike = tuple(self._argument_key(given, name == varying) for name, given in op.args.items())
         depth = 1 + max((self.depth[value] for value in inputs), default=0)
-        repeatable = not (op.opaque or op.random) and (viewing or all(map(self.is_functional, op.outputs)))
         for position, value in enumerate(op.outputs):
             self.depth[value] = depth
-            self.identity[value] = self._number((equal, position) if repeatable else value)
             key = (state, alike, position, _layout(value))
             if value in self.pieces:
-                self.likeness[value] = self._number(self._piece_key(self.pieces[value], op))
+                self.group[value] = self._number(self._piece_key(self.pieces[value], op))
             elif op.name == "linear" and key not in self._numbers:
-                self.likeness[value] = self._linear_likeness(op, key)
+                self.group[value] = self._linear_group(op, key)
             else:
-                self.likeness[value] = self._number(key)
+                self.group[value] = self._number(key)
+
+    def _argument_key(self, argument: Any, may_vary: bool) -> Hashable:
+        if isinstance(argument, UnknownNumber):
+            return argument.dtype
+        is_real = type(argument) in (int, float)
+        return type(argument).__name__ if may_vary and is_real else argument_key(argument, self.group.get)
 
     def _piece_key(self, piece: Piece, op: Op) -> Hashable:
         base = piece.base
         axes = tuple(
-            (axis.length, axis.step, self.likeness[axis.start] if axis.is_dynamic else None)
+            (axis.length, axis.step, self.group[axis.start] if axis.is_dynamic else None)
             for axis in piece.axes
         )
-        return ("piece", self.likeness[base] if base.producer else base, axes, op.grad_enabled)
+        return ("piece", self.group[base] if base.producer else base, axes, op.grad_enabled)
 
-    def _linear_likeness(self, op: Op, key: Hashable) -> int:
+    def _linear_group(self, op: Op, key: Hashable) -> int:
         """Linears with inputs of any history are alike, if those were all ready before the first one ran."""
         source = op.args["input"]
-        others = _key([op.args["weight"], op.args["bias"]], self.likeness.get)
+        others = argument_key([op.args["weight"], op.args["bias"]], self.group.get)
         signature = (_layout(source), others, op.grad_enabled, op.autocast)
-        first, likeness = self._open_linears.get(signature, (-1, -1))
+        first, group = self._open_linears.get(signature, (-1, -1))
         if first >= 0 and (source.producer is None or source.producer.index < first):
-            return likeness
+            return group
         self._open_linears[signature] = (op.index, self._number(key))
         return self._number(key)
-
-    def _last_write(self, value: Value, op: Op) -> int:
-        write = self.graph.last_writer(value, op)
-        return -1 if write is None or self.is_functional(value) else write.index
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
@@ -151,42 +149,23 @@ def first_work(value: Value) -> Op | None:
     return None
 
 
-def are_chained(values: Iterable[Value], like: Likeness) -> bool:
+def are_chained(values: Iterable[Value], similar: Similarity) -> bool:
     """Whether the ops that use these values lie ever deeper in the graph, as the steps of a recurrence do."""
-    depths = _user_depths(values, like)
+    depths = _user_depths(values, similar)
     return len(set(depths)) > max(2, len(depths) // 2)
 
 
-def are_in_layers(values: Iterable[Value], like: Likeness) -> bool:
+def are_in_layers(values: Iterable[Value], similar: Similarity) -> bool:
     """Whether the values go to different layers of a stack, as a decoder's keys of one memory do."""
-    depths = _user_depths(values, like)
+    depths = _user_depths(values, similar)
     return bool(depths) and max(depths) - min(depths) >= _LAYER_DEPTH
 
 
-def _user_depths(values: Iterable[Value], like: Likeness) -> list[int]:
+def _user_depths(values: Iterable[Value], similar: Similarity) -> list[int]:
     """How deep in the graph each value is first used. A tensor grown by `cat` only collects them."""
     users = (first_work(value) for value in values)
-    return [like.depth[op.output] for op in users if op and op.outputs and op.name != "cat"]
-
-
-def _is_real(argument: Any) -> bool:
-    return type(argument) in (int, float)
+    return [similar.depth[op.output] for op in users if op and op.outputs and op.name not in CATS]
 
 
 def _layout(value: Value) -> Hashable:
     return (value.shape, value.dtype, value.device)
-
-
-def _key(argument: Any, of_value: Callable[[Value], Hashable]) -> Hashable:
-    if isinstance(argument, Value):
-        return ("value", of_value(argument))
-    if isinstance(argument, (list, tuple)):
-        return tuple(_key(item, of_value) for item in argument)
-    if isinstance(argument, UnknownNumber):
-        return argument.dtype
-    # By their text, since 1 == 1.0 == True and 0.0 == -0.0.
-    return (
-        repr(argument)
-        if isinstance(argument, (int, float)) or not isinstance(argument, Hashable)
-        else argument
-    )
