@@ -10,6 +10,7 @@ from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
+from torchtidy.source.statements import place_of
 from torchtidy.trace.trace import Event
 
 _CONVOLUTIONS = ("convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)))
@@ -73,7 +74,7 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
     for op in cancelled:
         # A layer that is called twice needs its bias if either call does.
         if all(user in cancelled for user in op.args["bias"].users if user.name == op.name):
-            by_line[op.site.statement].append(op)
+            by_line[place_of(op.site)].append(op)
     for ops in by_line.values():
         match = Match(
             message=_message(ops[0].name),

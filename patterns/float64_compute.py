@@ -11,8 +11,8 @@ from torchtidy.graph.ops import Op, Value
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule, Trial
-from torchtidy.source.places import source_lines
 from torchtidy.source.search import calls_in_user_files
+from torchtidy.source.statements import Statement, statement_at
 
 _PRODUCTS = re.compile(
     r"^(?:linear|bilinear|matmul|\w*mm|einsum|conv\w+|scaled_dot\w+|lstm\w*|gru\w*|cdist)$"
@@ -30,7 +30,7 @@ _CONVERSIONS = frozenset(
         "DataLoader",
     }
 )
-_NARROWS = re.compile(r"\.(?:float|long|int|bool|half)\(\)|float32|int64")
+_NARROWING_METHODS = ("float", "long", "int", "bool", "half")
 _LARGE = 2**15  # elements: from here on an elementwise op is bound by memory, and no longer by its overhead
 _FEWEST_LARGE_OPS = 3
 _SHARE_SAVED = 0.5  # half the bytes, and twice the numbers in each vector instruction
@@ -187,9 +187,17 @@ def _origin(source: Op) -> str:
     if source.name == "lift_fresh":
         return "comes in with the array that is converted here"
     calls = dict.fromkeys(calls_in_user_files(source.site, _may_make_float64, nearby=True))
-    lines = [at for at in calls if not _NARROWS.search(source_lines(at.file)[at.line - 1])]
+    lines = [at for at in calls if not _narrows(statement_at(at))]
     hint = ", ".join(f"{os.path.basename(at.file)}:{at.line}" for at in lines[:3])
     return "comes in here with tensors that were made before the step" + (f" (see {hint})" if hint else "")
+
+
+def _narrows(statement: Statement | None) -> bool:
+    if statement is None:
+        return False
+    names = (getattr(node, field, None) for node in statement.nodes for field in ("attr", "id", "value"))
+    casts = (call for call in statement.calls(*_NARROWING_METHODS) if not call.args)
+    return any(casts) or any(name in ("float32", "int64") for name in names)
 
 
 def _names_float64(call: ast.Call) -> bool:

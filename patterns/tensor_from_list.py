@@ -13,6 +13,7 @@ from torchtidy.model.run import Run
 from torchtidy.rules import Rule, Trial
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.source.places import Frame
+from torchtidy.source.statements import place_of, statement_at
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.trace import Event
 
@@ -99,7 +100,7 @@ class TensorFromList(Rule[list[Conversion]]):
     def find_in_run(self, run: Run) -> list[list[Conversion]]:
         by_line = defaultdict(list)
         for conversion in _conversions(run):
-            by_line[run.site_of(conversion.lift).statement, bool(conversion.reads)].append(conversion)
+            by_line[place_of(run.site_of(conversion.lift)), bool(conversion.reads)].append(conversion)
         return _neighbours_joined(by_line)
 
     def describe(self, found: list[Conversion], run: Run) -> Match | None:
@@ -110,8 +111,8 @@ class TensorFromList(Rule[list[Conversion]]):
         largest, in_its_step = _largest(found)
         what = "tensors, reading each" if largest.reads else "rows, converting each number"
         site = run.site_of(largest.lift)
-        places = (run.site_of(each.lift).statement for each in in_its_step)
-        lines = {at.line for at in places if at and at != site.statement}
+        places = (place_of(run.site_of(each.lift)) for each in in_its_step)
+        lines = {at.line for at in places if at and at != place_of(site)}
         also = f" Line {', '.join(map(str, sorted(lines)))} does the same." if lines else ""
         return Match(
             message=f"A {'×'.join(map(str, largest.shape))} tensor is built from a list of {what} "
@@ -165,13 +166,12 @@ def _largest(found: list[Conversion]) -> tuple[Conversion, list[Conversion]]:
 
 
 def _neighbours_joined(by_line: dict[tuple[Frame | None, bool], list[Conversion]]) -> list[list[Conversion]]:
-    """Consecutive lines, such as one for each field of a batch, are one place to edit."""
+    """Consecutive statements, such as one for each field of a batch, are one place to edit."""
     groups: dict[tuple[Frame | None, bool], list[Conversion]] = {}
-    for statement, of_tensors in sorted(by_line, key=lambda key: key[0].line if key[0] else 0):
-        above = statement and (statement._replace(line=statement.line - 1), of_tensors)
-        groups[statement, of_tensors] = (groups.pop(above, []) if above else []) + by_line[
-            statement, of_tensors
-        ]
+    for place, of_tensors in sorted(by_line, key=lambda key: key[0].line if key[0] else 0):
+        previous = statement.previous if (statement := statement_at(place)) else None
+        above = groups.pop((place._replace(line=previous.line), of_tensors), []) if place and previous else []
+        groups[place, of_tensors] = above + by_line[place, of_tensors]
     return list(groups.values())
 
 

@@ -10,6 +10,7 @@ from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
+from torchtidy.source.statements import place_of
 from torchtidy.trace.trace import Event
 
 _ZEROING = ("zero_", "_foreach_zero_", "fill_", "zeros_like", "zeros", "new_zeros")
@@ -56,7 +57,7 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
     by_line: dict[object, list[Op]] = defaultdict(list)
     for op in graph.named(*_ZEROING):
         if op.phase != "backward" and (op.name != "fill_" or op.args["value"] == 0):
-            by_line[op.site.statement].append(op)
+            by_line[place_of(op.site)].append(op)
     for ops in by_line.values():
         # A part of a gradient is being masked, and views of one buffer, as in DDP's buckets, must stay there.
         targets = {

@@ -8,6 +8,7 @@ from typing import Literal
 from torchtidy.graph.components import components
 from torchtidy.graph.gradients import gradients
 from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.source.statements import place_of
 
 Purpose = Literal["average", "copy", "descent", "clip-norm", "clip-each", "clip-value", "norm", "other"]
 
@@ -55,7 +56,7 @@ def _clipped_one_by_one(graph: Graph) -> Iterator[ParameterLoop]:
     by_line = defaultdict(list)
     for op in graph.ops:
         if any(frame.file.endswith("clip_grad.py") for frame in op.site.frames[:3]):
-            by_line[op.site.statement].append(op)
+            by_line[place_of(op.site)].append(op)
     for ops in by_line.values():
         norms = [op for op in ops if op.name == "_foreach_norm"]
         if len(norms) >= _FEWEST_TENSORS and all(len(op.inputs) == 1 for op in norms):

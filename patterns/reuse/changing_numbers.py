@@ -7,22 +7,24 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 
-from torchtidy.source.places import Site, is_framework, source_lines
+from torchtidy.source.parsed import SourceFile, source_of
+from torchtidy.source.places import Site, is_framework
+from torchtidy.source.statements import Function, called_name, statement_at
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Loop = ast.For | ast.comprehension
 
-_OPERATORS = {
-    "add": (ast.Add,),
-    "sub": (ast.Sub,),
-    "rsub": (ast.Sub,),
-    "mul": (ast.Mult, ast.Div),  # `2 / x` is a reciprocal and a product
-    "div": (ast.Div,),
-    "floor_divide": (ast.FloorDiv,),
-}
+_LITERAL_PARTS = (
+    ast.Constant,
+    ast.List,
+    ast.Tuple,
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.operator,
+    ast.unaryop,
+    ast.Load,
+)
 _PURE_MODULES = frozenset({"math", "np", "numpy", "torch", "F"})
 _PURE_FUNCTIONS = frozenset({"abs", "float", "int", "max", "min", "pow", "range", "round", "sqrt", "log"})
 # A change in any of these shows in the shapes, which are compared between steps.
@@ -40,14 +42,12 @@ _TENSOR_METHODS = frozenset(
 
 def number_may_change(kind: str, site: Site) -> bool:
     """Whether arithmetic of this kind, at this site, reads anything that the source shows to change."""
-    reader = _Reader(site)
-    for node in reader.nodes_at(0):
-        if isinstance(node, ast.BinOp | ast.AugAssign) and isinstance(node.op, _OPERATORS.get(kind, ())):
-            sides = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.value]
-        elif isinstance(node, ast.Call) and _called(node).rstrip("_") == kind:
-            sides = node.args[-1:]
+    reader, statement = _Reader(site), statement_at(site.statement)
+    for node in statement.expressions(kind) if statement else ():
+        if isinstance(node, ast.BinOp):
+            sides = [node.left, node.right]
         else:
-            continue
+            sides = [node.value] if isinstance(node, ast.AugAssign) else getattr(node, "args", [])[-1:]
         # Beside a literal, the other side is the tensor, or is judged as a part of a larger expression.
         if not any(isinstance(side, ast.Constant) for side in sides) and reader.changes(sides, 0):
             return True
@@ -67,8 +67,18 @@ def is_generated(site: Site) -> bool:
     """Whether the site makes its tensors from formulas, as `torch.tensor([2**-i for i in range(8)])` does."""
     reader = _Reader(site)
     calls = [node for node in reader.nodes_at(0) if isinstance(node, ast.Call) and node.args]
-    given = [call.args[0] for call in calls if _MAKES_TENSOR.fullmatch(_called(call))]
+    given = [call.args[0] for call in calls if _MAKES_TENSOR.fullmatch(called_name(call))]
     return bool(given) and all(map(reader.is_formula, given)) and not reader.changes(given, 0)
+
+
+def is_typed_out(site: Site) -> bool:
+    """Whether the site makes tensors from literal numbers alone, as `torch.tensor([1.0, -2 / 3])` does."""
+    statement = statement_at(site.statement)
+    if statement is None or any("empty" in called_name(call) for call in statement.calls()):
+        return False
+    calls = statement.calls("tensor", "as_tensor")
+    parts = (part for call in calls for part in ast.walk(call.args[0] if call.args else call))
+    return bool(calls) and all(isinstance(part, _LITERAL_PARTS) for part in parts)
 
 
 def stores_by_data(site: Site) -> bool:
@@ -84,38 +94,27 @@ def is_replaced(buffer: str, site: Site) -> bool:
     return _Reader(site).is_reassigned("." + buffer.rpartition(".")[2])
 
 
-class _Source:
-    def __init__(self, text: str) -> None:
-        try:
-            tree = ast.parse(text)
-        except (SyntaxError, ValueError, RecursionError):
-            tree = ast.Module([], [])
-        self.parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
-        self.stores: dict[str, list[ast.AST]] = {}
-        self.on_line: dict[int, list[ast.AST]] = {}
-        for node in self.parents:
-            if isinstance(node, ast.arg) or isinstance(getattr(node, "ctx", None), ast.Store):
-                self.stores.setdefault(_key(node), []).append(node)
-            if isinstance(node, (ast.BinOp, ast.Call, ast.Assign, ast.AugAssign)):
-                for line in range(node.lineno, (node.end_lineno or node.lineno) + 1):
-                    self.on_line.setdefault(line, []).append(node)
-        self.shared = {
-            name
-            for node in self.parents
-            if isinstance(node, (ast.Global, ast.Nonlocal))
-            for name in node.names
-        }
-
-    def around(self, node: ast.AST) -> Iterator[ast.AST]:
-        while node in self.parents:
-            yield (node := self.parents[node])
-
-    def functions(self, node: ast.AST) -> list[_Function | None]:
-        """The scopes that the node lies in, innermost first. The last, None, is the module."""
-        return [*(each for each in self.around(node) if isinstance(each, _Function)), None]
+def _stores(source: SourceFile) -> dict[str, list[ast.AST]]:
+    """Every target of an assignment, and every parameter, by `_key`."""
+    found: dict[str, list[ast.AST]] = {}
+    for node in source.parents:
+        if isinstance(node, ast.arg) or isinstance(getattr(node, "ctx", None), ast.Store):
+            found.setdefault(_key(node), []).append(node)
+    return found
 
 
-_parsed = lru_cache(maxsize=16)(_Source)
+def _shared_names(source: SourceFile) -> set[str]:
+    declarations = (node for node in source.parents if isinstance(node, (ast.Global, ast.Nonlocal)))
+    return {name for node in declarations for name in node.names}
+
+
+def _scopes(source: SourceFile, node: ast.AST) -> list[Function | None]:
+    """Those that the node lies in, innermost first. The last, None, is the module."""
+    return [*(each for each in source.ancestors(node) if isinstance(each, Function)), None]
+
+
+def _stores_in(source: SourceFile, scope: Function | None, name: str) -> list[ast.AST]:
+    return [each for each in source.shared(_stores).get(name, ()) if _scopes(source, each)[0] is scope]
 
 
 class _Reader:
@@ -126,9 +125,8 @@ class _Reader:
         self._seen: set[tuple[ast.AST, int]] = set()
 
     def nodes_at(self, depth: int) -> list[ast.AST]:
-        if depth >= len(self._frames):
-            return []
-        return self._source(depth).on_line.get(self._frames[depth].line, [])
+        statement = statement_at(self._frames[depth]) if depth < len(self._frames) else None
+        return statement.nodes if statement else []
 
     def changes(self, nodes: Sequence[ast.AST], depth: int) -> bool:
         fresh = [node for node in nodes if (node, depth) not in self._seen]
@@ -154,21 +152,20 @@ class _Reader:
 
     def _assigned(self, name: ast.Name) -> list[ast.AST]:
         source = self._source(0)
-        scope = source.functions(name)[0]
-        stores = (each for each in source.stores.get(name.id, ()) if source.functions(each)[0] is scope)
+        stores = _stores_in(source, _scopes(source, name)[0], name.id)
         statements = (
-            next((s for s in source.around(each) if isinstance(s, ast.stmt)), None)
+            next((s for s in source.ancestors(each) if isinstance(s, ast.stmt)), None)
             for each in stores
             if not isinstance(source.parents[each], ast.comprehension | ast.arguments)
         )
         return [each.value for each in statements if isinstance(each, ast.Assign)]
 
-    def _source(self, depth: int) -> _Source:
-        return _source_of(self._frames[depth].file)
+    def _source(self, depth: int) -> SourceFile:
+        return source_of(self._frames[depth].file)
 
     def _changes(self, node: ast.AST, depth: int) -> bool:
         if isinstance(node, ast.Call):
-            name, owner = _called(node), getattr(node.func, "value", None)
+            name, owner = called_name(node), getattr(node.func, "value", None)
             if name in _TRAITS or name.endswith("_like") or name.startswith("new_"):
                 return False
             is_method = owner is not None and not (isinstance(owner, ast.Name) and owner.id in _PURE_MODULES)
@@ -184,9 +181,9 @@ class _Reader:
         return self.changes(list(ast.iter_child_nodes(node)), depth)
 
     def is_reassigned(self, key: str) -> bool:
-        for source in map(_source_of, {frame.file for frame in self._frames}):
-            for store in source.stores.get(key, ()):
-                in_method = getattr(source.functions(store)[0], "name", "__init__") != "__init__"
+        for source in map(source_of, {frame.file for frame in self._frames}):
+            for store in source.shared(_stores).get(key, ()):
+                in_method = getattr(_scopes(source, store)[0], "name", "__init__") != "__init__"
                 if isinstance(source.parents[store], ast.AugAssign) or _is_in_step_loop(source, store):
                     return True
                 if in_method and key.startswith("."):
@@ -195,11 +192,9 @@ class _Reader:
 
     def _name_changes(self, name: ast.Name, depth: int) -> bool:
         source = self._source(depth)
-        for level, function in enumerate(source.functions(name)):
-            stores = [
-                each for each in source.stores.get(name.id, ()) if source.functions(each)[0] is function
-            ]
-            if stores and name.id in source.shared:
+        for level, function in enumerate(_scopes(source, name)):
+            stores = _stores_in(source, function, name.id)
+            if stores and name.id in source.shared(_shared_names):
                 return True
             if stores:
                 return any(self._store_changes(store, depth, is_local=level == 0) for store in stores)
@@ -209,9 +204,11 @@ class _Reader:
         source = self._source(depth)
         if isinstance(store, ast.arg):
             return is_local and self.changes(self._passed_as(store, depth), depth + 1)
-        statement = next(each for each in source.around(store) if not isinstance(each, (ast.Tuple, ast.List)))
+        statement = next(
+            each for each in source.ancestors(store) if not isinstance(each, (ast.Tuple, ast.List))
+        )
         if isinstance(statement, _Loop):
-            is_range = isinstance(statement.iter, ast.Call) and _called(statement.iter) == "range"
+            is_range = isinstance(statement.iter, ast.Call) and called_name(statement.iter) == "range"
             return not is_range or _is_in_step_loop(source, store)
         if not (is_local or _is_in_step_loop(source, store)):
             return False  # set once, before the steps
@@ -230,14 +227,10 @@ class _Reader:
         given: list[ast.AST] = []
         calls = [node for node in self.nodes_at(depth + 1) if isinstance(node, ast.Call)]
         # A module's `forward` is called by another name.
-        for call in [each for each in calls if _called(each) == self._frames[depth].function] or calls:
+        for call in [each for each in calls if called_name(each) == self._frames[depth].function] or calls:
             given += [keyword.value for keyword in call.keywords if keyword.arg == parameter.arg]
             given += [] if position is None else call.args[position : position + 1]
         return given
-
-
-def _source_of(file: str) -> _Source:
-    return _parsed("".join(source_lines(file)))
 
 
 def _key(node: ast.AST) -> str:
@@ -251,17 +244,13 @@ def _looks_up(node: ast.AST) -> bool:
     return isinstance(node, ast.Subscript) and getattr(node.value, "attr", "") not in _TRAITS
 
 
-def _called(call: ast.Call) -> str:
-    return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
-
-
-def _is_in_step_loop(source: _Source, node: ast.AST) -> bool:
+def _is_in_step_loop(source: SourceFile, node: ast.AST) -> bool:
     loop = next(
-        (each for each in source.around(node) if isinstance(each, (ast.For, ast.While, _Function))), None
+        (each for each in source.ancestors(node) if isinstance(each, (ast.For, ast.While, Function))), None
     )
     calls = (
         (each for each in ast.walk(loop) if isinstance(each, ast.Call))
         if isinstance(loop, (ast.For, ast.While))
         else ()
     )
-    return any(_called(call) in ("step", "backward") for call in calls)
+    return any(called_name(call) in ("step", "backward") for call in calls)

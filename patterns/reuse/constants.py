@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -13,18 +12,17 @@ from torchtidy.graph.families import TEMPLATES
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.purity import is_deterministic, is_handed_to_numpy
 from torchtidy.graph.regions import data_inputs, in_order, is_number, is_view, kind, readers
-from torchtidy.source.places import source_lines
 
 from .changing_numbers import (
     assigns_fixed_number,
     is_generated,
     is_replaced,
+    is_typed_out,
     number_may_change,
     stores_by_data,
 )
 
 _LITERALS = ("tensor", "lift_fresh", "empty", "detach_")  # what `torch.tensor` runs
-_TYPED_OUT = re.compile(r"tensor\([][()\d\s,.eE_+*/-]+(?:\)|dtype=|device=)")
 # Making a buffer, or counting, in a few ops is too little to be worth keeping.
 _FEW_OPS = 8
 _TRIVIAL = frozenset(
@@ -41,7 +39,7 @@ class Constant:
     def is_certain(self) -> bool:
         """False where a buffer or a Python number goes in, which one step cannot show to be fixed."""
         from_formulas = any(
-            op.name in _LITERALS and not _is_typed_out(op) for op in self.ops if not op.inputs
+            op.name in _LITERALS and not is_typed_out(op.site) for op in self.ops if not op.inputs
         )
         return not (any(map(_takes_number, self.ops)) or self.buffers or from_formulas)
 
@@ -74,7 +72,7 @@ def constant_ops(graph: Graph) -> set[Op]:
     constant = set(graph.ops)
     written: set[int] = set()
 
-    def spoil(pending: list[Op]) -> None:
+    def exclude(pending: list[Op]) -> None:
         while pending:
             op = pending.pop()
             if op not in constant:
@@ -91,21 +89,21 @@ def constant_ops(graph: Graph) -> set[Op]:
     # Only the source shows these, which is ground enough for advice but not for a rewrite.
     generated, by_data = cache(is_generated), cache(stores_by_data)
     formulas = {op for op in graph.named(*_LITERALS) if graph.recorded and generated(op.site)}
-    spoil([op for op in graph.ops if not _could_be_constant(op, is_formula=op in formulas)])
+    exclude([op for op in graph.ops if not _could_be_constant(op, is_formula=op in formulas)])
     if graph.recorded:
-        spoil([op for op in graph.named("fill_", "copy_") if op in constant and by_data(op.site)])
+        exclude([op for op in graph.named("fill_", "copy_") if op in constant and by_data(op.site)])
         shared = (alias for op in graph.ops if is_handed_to_numpy(op) for alias in graph.aliases(op.output))
-        spoil([value.producer for value in shared if value.producer is not None])
-    spoil([user for value in graph.inputs if not _is_fixed(graph, value) for user in readers(value)])
+        exclude([value.producer for value in shared if value.producer is not None])
+    exclude([user for value in graph.inputs if not _is_fixed(graph, value) for user in readers(value)])
     may_change = cache(number_may_change)
-    spoil([op for op in constant if _takes_number(op) and may_change(kind(op), op.site)])
+    exclude([op for op in constant if _takes_number(op) and may_change(kind(op), op.site)])
     # What is read before its last write, as a counter is, has no one value to keep.
     while True:
         last_writes = {value.storage: op for op in in_order(constant) for value in op.writes}
         early = [op for op in last_writes.values() if _is_read_before(graph, op, constant)]
         if not early:
             return constant
-        spoil(early)
+        exclude(early)
 
 
 def _is_read_before(graph: Graph, writer: Op, constant: set[Op]) -> bool:
@@ -118,17 +116,9 @@ def _is_read_before(graph: Graph, writer: Op, constant: set[Op]) -> bool:
 def _could_be_constant(op: Op, *, is_formula: bool) -> bool:
     if op.phase != "forward" or any(value.requires_grad for value in op.outputs):
         return False
-    if is_formula or (op.name in _LITERALS and _is_typed_out(op)):
+    if is_formula or (op.name in _LITERALS and is_typed_out(op.site)):
         return True
     return (is_deterministic(op) or op.name == "clone") and not _has_dynamic_size(list(op.args.values()))
-
-
-def _is_typed_out(op: Op) -> bool:
-    """Whether the op's line makes tensors from literal numbers alone. A recording holds no elements."""
-    frame = op.site.statement
-    lines = source_lines(frame.file) if frame else []
-    text = lines[frame.line - 1] if frame and frame.line <= len(lines) else ""
-    return 0 < text.count("tensor(") == len(_TYPED_OUT.findall(text)) and "empty" not in text
 
 
 def _has_dynamic_size(argument: Any) -> bool:
@@ -145,5 +135,6 @@ def _is_fixed(graph: Graph, value: Value) -> bool:
     if any(user.name != "lift_fresh" for user in value.users):
         return False
     return all(
-        _is_typed_out(user) or (not value.ndim and assigns_fixed_number(user.site)) for user in value.users
+        is_typed_out(user.site) or (not value.ndim and assigns_fixed_number(user.site))
+        for user in value.users
     )

@@ -56,6 +56,14 @@ class Statement:
             (each for each in around if isinstance(each, (ast.FunctionDef, ast.AsyncFunctionDef))), None
         )
 
+    @property
+    def previous(self) -> Statement | None:
+        """The one above it in its block."""
+        blocks = (value for _, value in ast.iter_fields(self.source.parents[self.node]))
+        block = next(each for each in blocks if isinstance(each, list) and self.node in each)
+        position = block.index(self.node)
+        return Statement(self.source, block[position - 1].lineno) if position else None
+
     def calls(self, *names: str) -> list[ast.Call]:
         """Its calls of functions or methods with these names, or all of them."""
         calls = (node for node in self.nodes if isinstance(node, ast.Call))
