@@ -14,6 +14,7 @@ from torchtidy.model.run import Run
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Site, is_framework
+from torchtidy.trace import vocabulary
 
 _COLLECT = "gc.collect"
 _BUILT_INS = {
@@ -71,7 +72,7 @@ class PerStepCleanup(Pattern):
 
     def check(self, run: Run) -> Iterator[Match]:
         steps = len(run.trace.steps) if run.facts is None else run.facts.steps
-        refills = run.trace.matching(r"^(?:cuda|hip)(?:Malloc|Free)$")
+        refills = [*run.trace.matching(vocabulary.MALLOC), *run.trace.matching(vocabulary.FREE)]
         for calls in _traced_calls(run) if run.facts is None else _live_calls(run.facts):
             if steps:
                 seen_in = len(set(calls.steps))

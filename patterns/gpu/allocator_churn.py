@@ -59,7 +59,7 @@ class AllocatorChurn(Pattern):
     residual = 1
 
     def check(self, run: Run) -> Iterator[Match]:
-        if not device.uses_device(run) or not run.timeline.period.churns or _is_reported_as_cleanup(run):
+        if not device.uses_device(run) or not run.timeline.period.churns:
             return
         timeline, host = run.timeline, run.trace.host
         mallocs = host.matching(vocabulary.MALLOC) & timeline.steady_host
@@ -88,8 +88,3 @@ class AllocatorChurn(Pattern):
             modelled_s=saving_s(run, removing(run, calls, device=0)),
             basis="the calls and their waits go, and the device's work stays",
         )
-
-
-def _is_reported_as_cleanup(run: Run) -> bool:
-    """A live run sees the call of `empty_cache` itself."""
-    return any("empty_cache" in match.message for match in run.matches.get("per-step-cleanup", ()))

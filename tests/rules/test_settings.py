@@ -13,7 +13,7 @@ def pyproject(tmp_path, monkeypatch):
     return tmp_path / "pyproject.toml"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_the_nearest_pyproject_is_read_however_it_was_saved(pyproject, encoding, newline):
     pyproject.write_bytes(CONFIG.replace("\n", newline).encode(encoding))
@@ -55,3 +55,9 @@ def test_a_bad_setting_names_the_file_and_the_cause(pyproject, text, message):
 def test_a_broken_pyproject_that_is_not_about_us_is_passed_over(pyproject):
     pyproject.write_text("[project\n")
     assert Settings.load() == Settings()
+
+
+def test_a_pyproject_that_is_not_utf8_is_refused_as_toml_demands(pyproject):
+    pyproject.write_bytes(CONFIG.encode("utf-16"))
+    with pytest.raises(TorchtidyError, match=r"pyproject.toml: 'utf-8' codec can't decode"):
+        Settings.load()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -84,9 +83,7 @@ def _stored_settings() -> Settings:
 def _our_table(path: Path) -> Any:
     if not path.is_file():
         return None
-    raw = path.read_bytes()
-    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = raw.decode("utf-16" if utf16 else "utf-8-sig", "replace")
+    text = path.read_text(encoding="utf-8-sig")
     # A broken file that says nothing about us is no reason to stop someone's run.
     if "torchtidy" not in text:
         return None

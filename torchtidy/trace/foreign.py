@@ -56,7 +56,7 @@ def recognize(path: str, start: bytes) -> NotATrace | None:
 def describe(path: str, start: bytes) -> NotATrace:
     """The error for a file in which no events were found."""
     kinds = {b"{": 'JSON with no "traceEvents" list', b"[": "a list that holds no events"}
-    other = _BINARY if b"\0" in start[:SNIFF_BYTES] else _TEXT
+    other = _BINARY if re.search(rb"[\x00-\x08]", start[:SNIFF_BYTES]) else _TEXT
     if re.fullmatch(rb'\s*(?:null|true|false|-?\d[\d.]*|".*")\s*', start[:SNIFF_BYTES]):
         other = "a single JSON value"
     return recognize(path, start) or NotATrace(path, kinds.get(start.lstrip()[:1], other))

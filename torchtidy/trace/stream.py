@@ -5,10 +5,12 @@ from __future__ import annotations
 import codecs
 import gzip
 import io
+import json
 import os
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 from torchtidy.errors import TorchtidyError
@@ -100,20 +102,9 @@ class TextStream:
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
     first = next(blocks, b"")
-    encoding = _wide_encoding(first)
-    if encoding is None:
+    encoding = json.detect_encoding(first)
+    if encoding.startswith("utf-8"):
         yield first.removeprefix(codecs.BOM_UTF8)
         yield from blocks
-        return
-    decode = codecs.getincrementaldecoder(encoding)("replace").decode
-    yield decode(first).lstrip("\ufeff").encode()
-    for block in blocks:
-        yield decode(block).encode()
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, told by the byte order mark or by the zero bytes around the first character."""
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if start.startswith(tuple(character.encode(encoding) for character in "\ufeff{[ \t\r\n")):
-            return encoding
-    return None
+    else:
+        yield from map(str.encode, codecs.iterdecode(chain([first], blocks), encoding, "replace"))
