@@ -1,0 +1,129 @@
+"""A step's time by op and kernel."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from torchtidy.costs.arithmetic import demand_of
+from torchtidy.costs.ledger import Floats, Ledger
+from torchtidy.costs.slices import BACKWARD
+from torchtidy.model.profile import OpCost
+from torchtidy.model.run import Run
+from torchtidy.trace.events import Event
+
+# Of the step. Lighter calls of one op share a row, whatever their shapes.
+_HEAVY_SHARE = 0.01
+# The rate of a shorter call says more about dispatch than about the hardware.
+_SHORTEST_RATED_S = 20e-6
+_MOST_TENSORS_SHOWN = 4
+_LONGEST_NAME = 240
+_MOST_SIGNATURES = 2000
+
+
+class _Key(NamedTuple):
+    kernel: str  # empty for the host's side of an op
+    op: str
+    backward: bool
+    shapes: str = ""
+
+
+class _Calls:
+    def __init__(self) -> None:
+        self.sums = np.zeros(4)  # count, time, host, device
+        self.example = -1  # the row of one of the ops
+
+    def add(self, sums: Floats, example: int) -> None:
+        self.sums += sums
+        self.example = example
+
+
+def op_costs(run: Run) -> list[OpCost]:
+    """Outermost ops, costliest first. With a device, each op's kernels have rows of their own."""
+    groups = _by_shapes(run)
+    shapes_by_name = defaultdict(set)
+    for key in groups:
+        shapes_by_name[key[:3]].add(key.shapes)
+    merged: dict[_Key, _Calls] = defaultdict(_Calls)
+    device_s: dict[tuple[object, ...], float] = defaultdict(float)  # of all the kernels of an op
+    for key, calls in groups.items():
+        stands_alone = (
+            calls.sums[1:].max() >= _HEAVY_SHARE * run.step_time_s or len(shapes_by_name[key[:3]]) == 1
+        )
+        merged[key if stands_alone else key._replace(shapes="")].add(calls.sums, calls.example)
+        device_s[key[1:]] += calls.sums[3]
+
+    rows = []
+    for key, calls in merged.items():
+        row = _row(run, key, calls)
+        op = groups.get(key._replace(kernel=""))
+        # An op's rates stand with the kernel that does most of its work.
+        busy_s = device_s[key[1:]] if run.timeline.has_device else calls.sums[2]
+        is_main = not run.timeline.has_device or calls.sums[3] > busy_s / 2
+        if key.shapes and op is not None and is_main and busy_s > _SHORTEST_RATED_S * op.sums[0] > 0:
+            if busy_s >= _HEAVY_SHARE * run.step_time_s:
+                demand = demand_of(run.trace.event(op.example))
+                row.flops_per_s, row.bytes_per_s = (
+                    float(each * op.sums[0] / busy_s) or None for each in demand
+                )
+        rows.append(row)
+    return sorted(rows, key=lambda row: (-row.time_s, -(row.device_s or 0), row.name or "", row.shapes))
+
+
+def _by_shapes(run: Run) -> dict[_Key, _Calls]:
+    ledger, host, device = run.shared(Ledger.of), run.trace.host, run.trace.device
+    entries = np.flatnonzero(
+        ((ledger.op >= 0) | (ledger.kernel >= 0)) & (ledger.count + ledger.time + ledger.host > 0)
+    )
+    op, is_backward = ledger.op[entries], ledger.kind[entries] == BACKWARD
+    kernel = np.append(device.name, -1)[ledger.kernel[entries]].astype(np.int64)
+    name, arguments = np.append(host.name, -1)[op], np.append(host.arguments, -1)[op]
+    named = ((kernel + 1) * (len(host.names) + 1) + name + 1) * 2 + is_backward
+    _, first, group = np.unique(named * (len(host.argument_table) + 1) + arguments + 1, True, True)
+    columns = ledger.count, ledger.time, ledger.host, ledger.device
+    sums = np.stack([np.bincount(group, column[entries], len(first)) for column in columns], axis=1)
+
+    groups: dict[_Key, _Calls] = defaultdict(_Calls)
+    for place, index in enumerate(np.argsort(-sums[:, 1:].max(axis=1), kind="stable").tolist()):
+        entry = first[index]
+        event = run.trace.event(op[entry]) if op[entry] >= 0 else None
+        key = _Key(
+            device.names[kernel[entry]] if kernel[entry] >= 0 else "",
+            event.name if event else "",
+            bool(is_backward[entry]),
+            _shapes(event) if event and place < _MOST_SIGNATURES else "",
+        )
+        groups[key].add(sums[index], int(op[entry]))
+    return dict(groups)
+
+
+def _row(run: Run, key: _Key, calls: _Calls) -> OpCost:
+    count, time_s, host_s, device_s = calls.sums.tolist()
+    has_device = run.timeline.has_device
+    return OpCost(
+        name=(key.kernel or key.op)[:_LONGEST_NAME],
+        kind="kernel" if key.kernel else "op",
+        op=key.op if key.kernel else "",
+        shapes=key.shapes,
+        backward=key.backward,
+        count=round(count, 2),
+        time_s=time_s,
+        host_s=host_s if has_device else None,
+        device_s=device_s if has_device else None,
+    )
+
+
+def _shapes(event: Event) -> str:
+    """Such as `64×128, 128×10`. Numbers and tensors without dims are left out."""
+    shown = [*map(_shape, filter(None, event.shapes))]
+    return ", ".join(shown[:_MOST_TENSORS_SHOWN] + ["…"] * (len(shown) > _MOST_TENSORS_SHOWN))
+
+
+def _shape(sizes: list[Any]) -> str:
+    if isinstance(sizes[0], list):
+        return (
+            f"{len(sizes)} tensors" if len(sizes) > 2 else f"[{', '.join(map(_shape, filter(None, sizes)))}]"
+        )
+    return "×".join(map(str, sizes))
