@@ -19,7 +19,7 @@ ODD_TEXTS = [
     "\x1b[31mred\x1b]0;title\x07\r\x9b2J\u202e\x00\ud800",
     "` unbalanced <b>",
 ]
-FIXED_WORDS = {"safety", "evidence", "estimate", "verdict", "fix_pass"}
+FIXED_WORDS = {"safety", "evidence", "estimate", "verdict", "fix_pass", "kind"}
 
 
 def filled_with(text, value=None, key=None):

@@ -2,6 +2,7 @@
 
 from tests.support.trace_builder import TraceBuilder
 from torchtidy.model.finding import Benchmark, Finding, Skipped, SourceLine
+from torchtidy.model.profile import LineCost, ModuleCost, OpCost, StepProfile, WorkerLine
 from torchtidy.model.summary import Breakdown, Lane, RankRow, StepView, Summary
 
 FILE = "/home/someone/secret project/model.py"
@@ -46,6 +47,37 @@ def summary(*findings, **changed):
     return Summary(**fields | changed)
 
 
+def step_profile(lines=3):
+    """Of a step of 0.1 s."""
+    each_s = 0.09 / lines
+    cost = {"time_s": each_s, "forward_s": each_s / 3, "backward_s": 2 * each_s / 3, "inclusive_s": each_s}
+    return StepProfile(
+        lines=[
+            *(
+                LineCost(
+                    file=FILE, line=100 + at, function="forward", source=f"hidden = self.block{at}(x)", **cost
+                )
+                for at in range(lines)
+            ),
+            LineCost(time_s=0.01),
+        ],
+        modules=[
+            ModuleCost(path="Net", name="Net", time_s=0.01, inclusive_s=0.08),
+            ModuleCost(
+                path="Net.*", name="*", depth=1, count=4, time_s=0.07, inclusive_s=0.07, top_op="aten::mm"
+            ),
+            ModuleCost(time_s=0.02),
+        ],
+        ops=[
+            OpCost(name="aten::mm", shapes="8×8, 8×8", count=4, time_s=0.07, flops_per_s=2e10),
+            OpCost(time_s=0.03),
+        ],
+        workers=[
+            WorkerLine(file=FILE, line=90, function="__getitem__", share=1.0, source="image = decode(path)")
+        ],
+    )
+
+
 def full_summary():
     """One with something in every section."""
     breakdown = Breakdown(
@@ -77,6 +109,7 @@ def full_summary():
         skipped=[Skipped("fp32-matmul", "needs shapes: record with `record_shapes=True`")],
         warnings=["The file was cut short."],
         breakdown=breakdown,
+        profile=step_profile(),
         step_view=StepView(0, 0.12, [Lane("host", [(0.0, 0.05, "forward"), (0.05, 0.06, "backward")])]),
         ranks=[
             RankRow(

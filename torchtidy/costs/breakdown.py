@@ -8,16 +8,31 @@ import numpy as np
 
 from torchtidy.costs.critical_path import Change, CriticalPath
 from torchtidy.costs.device import steady_step_s
+from torchtidy.costs.slices import PYTHON, Slices
+from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.model.run import Run
 from torchtidy.model.summary import Bound, Breakdown
 from torchtidy.trace import vocabulary
 from torchtidy.trace.intervals import Intervals
+from torchtidy.trace.kernels import mask_of
 
 # A smaller loss does not earn a verdict of its own.
 _BOUND_SHARE = 0.25
 # On the CPU, an op this short is mostly dispatch.
 _TINY_OP_NS = 20_000
 _MOST_DISPATCH_SLOWDOWN = 4
+# Python that runs for longer than this between two ops is doing more than calling them.
+_LONG_PYTHON_NS = 200_000
+
+
+class Waste(NamedTuple):
+    """What fixing the findings takes off a step."""
+
+    saving_s: float = 0.0
+    is_bound: bool = False
+
+
+_NO_WASTE = Waste()
 
 
 class _Loss(NamedTuple):
@@ -37,35 +52,39 @@ _IDLE_LOSSES = {
     "optimizer": _Loss("launch-bound", _IDLE + "while the host works through the optimizer"),
     "launching kernels": _Loss("launch-bound", _IDLE + "between one launch and the next"),
     "host ops": _Loss("launch-bound", _IDLE + "while ops run on the host"),
-    "Python": _Loss("launch-bound", _IDLE + "while the host runs Python"),
+    "Python": _Loss("python-bound", _IDLE + "while the host runs Python"),
 }
 _UPLOADS = _Loss("input-bound", "Copies to the device take {} of the time, with no compute beside them")
 _DOWNLOADS = _Loss("sync-bound", "Copies to the host take {} of the time, with no compute beside them")
 _COLLECTIVES = _Loss("communication-bound", "Collectives take {} of the time, with no compute beside them")
 _LOADER = _Loss("input-bound", "Waiting for the DataLoader takes {} of the time")
 _DISPATCH = _Loss("launch-bound", "Python and tiny ops take {} of the time")
+_PYTHON = _Loss("python-bound", "Code outside torch's ops (Python, NumPy, I/O or sleep) takes {} of the time")
 
 
-def breakdown(run: Run) -> Breakdown | None:
-    """None for a trace that cannot tell: an empty one, or one with launches and no device work."""
+def breakdown(run: Run, waste: Waste = _NO_WASTE) -> Breakdown | None:
+    """None for a trace that cannot tell: an empty one, or one that lacks the work of its device."""
     timeline, host = run.timeline, run.trace.host
     if not timeline.steady.total or not run.step_time_s:
         return None
     if timeline.has_device:
-        return _device_breakdown(run)
-    if not len(host) or host.matching(vocabulary.LAUNCH_CALL).any():
+        return _device_breakdown(run, waste)
+    if not len(host) or run.shared(unseen_device):
         return None
-    return _host_breakdown(run)
+    return _host_breakdown(run, waste)
 
 
-def _host_breakdown(run: Run) -> Breakdown:
+def _host_breakdown(run: Run, waste: Waste) -> Breakdown:
     timeline, host = run.timeline, run.trace.host
     parts = timeline.parts
-    ops = host.outermost(vocabulary.aten_ops(host))
+    slices = run.shared(Slices)
+    ops = mask_of(host, slices.ops.rows) | host.matching(vocabulary.COMPILED)
     is_tiny = host.duration < _TINY_OP_NS
     waiting = parts["data"] | parts["communication"]
     heavy = (Intervals.of(host, ops & ~is_tiny) & timeline.window) - waiting
-    light = (timeline.window - heavy - waiting) | (parts["data"] & Intervals.of(host, ops & is_tiny))
+    in_no_op = Intervals.union(slices.start[slices.kind == PYTHON], slices.end[slices.kind == PYTHON])
+    python = in_no_op.pick(in_no_op.lengths > _LONG_PYTHON_NS) - waiting
+    light = (timeline.window - heavy - waiting - python) | (parts["data"] & Intervals.of(host, ops & is_tiny))
     # The profiler lengthens mostly the dispatch, so what it added comes off that first.
     added = max(1 - run.step_time_s / run.profiled_step_s, 0.0) * timeline.window.total
     shrunk = min(added / max(light.total, 1), 1 - 1 / _MOST_DISPATCH_SLOWDOWN)
@@ -78,15 +97,17 @@ def _host_breakdown(run: Run) -> Breakdown:
 
     losses = {_LOADER: share(parts["data"]), _COLLECTIVES: share(parts["communication"])}
     compute, dispatch = share(heavy), share(light - waiting)
-    if dispatch > compute:
-        losses[_DISPATCH] = dispatch
-    verdict, reason = _verdict(losses, 1 - sum(losses.values()), f"Ops that do real work take {compute:.0%}")
+    if dispatch + share(python) > compute:
+        losses |= {_DISPATCH: dispatch, _PYTHON: share(python)}
+    verdict, reason = _verdict(losses, 1 - sum(losses.values())) or _working(
+        run, compute, waste, "Ops that do real work take"
+    )
     scale = run.step_time_s / plain_ns(timeline.window)
     parts_s = {name: plain_ns(time) * scale for name, time in parts.items()}
     return Breakdown(verdict=verdict, reason=reason + _startup_note(run), parts_s=parts_s)
 
 
-def _device_breakdown(run: Run) -> Breakdown:
+def _device_breakdown(run: Run, waste: Waste) -> Breakdown:
     timeline, device = run.timeline, run.trace.device
     parts, causes = timeline.parts, timeline.idle_causes
     window, idle = timeline.window.total, parts["idle"].total
@@ -103,7 +124,9 @@ def _device_breakdown(run: Run) -> Breakdown:
     losses[_DOWNLOADS] = share(parts["copies"] & Intervals.of(device, timeline.kernels.downloads))
     losses[_COLLECTIVES] = share(parts["communication"])
     computing, unrecorded = share(parts["compute"]), share(causes["unrecorded work"])
-    verdict, reason = _verdict(losses, computing + unrecorded, f"The device computes for {computing:.0%}")
+    verdict, reason = _verdict(losses, computing + unrecorded) or _working(
+        run, computing, waste, "The device computes for"
+    )
     if verdict == "compute-bound" and _host_sets_pace(run):
         profiled = "" if run.unprofiled_steps_s else ", which the profiler slows,"
         reason += f" The host{profiled} does not get ahead of it, and may limit what faster kernels gain."
@@ -129,17 +152,29 @@ def _host_sets_pace(run: Run) -> bool:
     return run.shared(CriticalPath).saving_s(no_device_work) < 0.05 * steady_step_s(run)
 
 
-def _verdict(losses: dict[_Loss, float], working: float, otherwise: str) -> tuple[Bound, str]:
+def _verdict(losses: dict[_Loss, float], working: float) -> tuple[Bound, str] | None:
+    """None where no loss holds the work back."""
+
     def total(bound: Bound) -> float:
         return sum(share for loss, share in losses.items() if loss.bound == bound)
 
     bound = max((loss.bound for loss in losses), key=total)
     if total(bound) < _BOUND_SHARE and sum(losses.values()) < working:
-        return "compute-bound", f"{otherwise} of the time."
+        return None
     largest = max((loss for loss in losses if loss.bound == bound), key=losses.__getitem__)
     sentence = largest.sentence.format(f"{losses[largest]:.0%}")
     others = total(bound) - losses[largest]
     return bound, sentence + (f", and related causes cost another {others:.0%}." if others >= 0.05 else ".")
+
+
+def _working(run: Run, computing: float, waste: Waste, opening: str) -> tuple[Bound, str]:
+    """The verdict on a step that keeps the hardware busy, which may be with work that is not needed."""
+    share = waste.saving_s / run.step_time_s
+    wasted = f"{'up to ' * waste.is_bound}{share:.0%}"
+    if share >= _BOUND_SHARE:
+        return "waste-bound", f"The findings account for {wasted} of the time."
+    reason = f"{opening} {min(computing, 1 - share):.0%} of the time"
+    return "compute-bound", reason + (f", and the findings account for {wasted}." if share >= 0.005 else ".")
 
 
 def _startup_note(run: Run) -> str:

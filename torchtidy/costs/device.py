@@ -10,16 +10,16 @@ from typing import Any, SupportsFloat
 import numpy as np
 from numpy.typing import NDArray
 
+from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.costs.work import Work
 from torchtidy.model.match import Skip
 from torchtidy.model.run import Run
 from torchtidy.source.places import Site, is_framework
-from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import Column, Mask
 from torchtidy.trace.intervals import Intervals
 
 # Their fixes shorten kernels, and leave the host's time as it is.
-_ABOUT_KERNELS = frozenset(
+ABOUT_KERNELS = frozenset(
     {"fp32-matmul", "no-mixed-precision", "misaligned-matmul", "layout-conversion", "exposed-communication"}
 )
 # A match whose fix wins back less than this share of the idle time beneath it is not the cause of that time.
@@ -35,14 +35,9 @@ def uses_device(run: Run) -> bool:
     """False for a run on the CPU. Raises `Skip` where a device was used and its work was not recorded."""
     if run.timeline.has_device:
         return True
-    if run.shared(_launches_kernels):
+    if run.shared(unseen_device):
         raise Skip("needs the device's kernels, which this trace lacks: record with ProfilerActivity.CUDA")
     return False
-
-
-def _launches_kernels(run: Run) -> bool:
-    on_gpu = run.graph is not None and any(value.device.startswith("cuda") for value in run.graph.inputs)
-    return on_gpu or bool(run.trace.host.matching(vocabulary.LAUNCH_CALL).any())
 
 
 def per_step(run: Run, total: SupportsFloat) -> float:
@@ -68,7 +63,7 @@ def explained(run: Run) -> Mask:
     host, timeline = run.trace.host, run.timeline
     claimed = np.zeros(len(host), np.bool_)
     for slug, matches in run.matches.items():
-        if slug in _ABOUT_KERNELS or not matches:
+        if slug in ABOUT_KERNELS or not matches:
             continue
         rows = Work.of(run, matches).rows
         stated = [match.bound_s if match.modelled_s is None else match.modelled_s for match in matches]

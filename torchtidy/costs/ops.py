@@ -62,12 +62,10 @@ def op_costs(run: Run) -> list[OpCost]:
         # An op's rates stand with the kernel that does most of its work.
         busy_s = device_s[key[1:]] if run.timeline.has_device else calls.sums[2]
         is_main = not run.timeline.has_device or calls.sums[3] > busy_s / 2
-        if key.shapes and op is not None and is_main and busy_s > _SHORTEST_RATED_S * op.sums[0] > 0:
-            if busy_s >= _HEAVY_SHARE * run.step_time_s:
-                demand = demand_of(run.trace.event(op.example))
-                row.flops_per_s, row.bytes_per_s = (
-                    float(each * op.sums[0] / busy_s) or None for each in demand
-                )
+        is_heavy = busy_s >= _HEAVY_SHARE * run.step_time_s
+        if key.shapes and op is not None and is_main and is_heavy and busy_s > _SHORTEST_RATED_S * op.sums[0]:
+            demand = demand_of(run.trace.event(op.example))
+            row.flops_per_s, row.bytes_per_s = (float(each * op.sums[0] / busy_s) or None for each in demand)
         rows.append(row)
     return sorted(rows, key=lambda row: (-row.time_s, -(row.device_s or 0), row.name or "", row.shapes))
 
@@ -116,7 +114,7 @@ def _row(run: Run, key: _Key, calls: _Calls) -> OpCost:
 
 
 def _shapes(event: Event) -> str:
-    """Such as `64×128, 128×10`. Numbers and tensors without dims are left out."""
+    """Of its inputs. Numbers and tensors without dims are left out."""
     shown = [*map(_shape, filter(None, event.shapes))]
     return ", ".join(shown[:_MOST_TENSORS_SHOWN] + ["…"] * (len(shown) > _MOST_TENSORS_SHOWN))
 

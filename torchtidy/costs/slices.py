@@ -215,7 +215,7 @@ class Slices:
             np.stack((seen[slices], before, padded[following])), axis=1, return_inverse=True
         )
         joined = [
-            sites[own]._replace(module=_common_module(sites[left].module, sites[right].module))
+            _in_common_module(sites[own], sites[left], sites[right])
             for own, left, right in triples.T.tolist()
         ]
         seen[slices] = self._numbered(joined)[position.ravel()]
@@ -231,6 +231,9 @@ def _commonest(*choices: Column) -> int:
     return int(np.bincount(next(values for values in choices if len(values))).argmax())
 
 
-def _common_module(left: str, right: str) -> str:
-    shared = takewhile(lambda pair: pair[0] == pair[1], zip(left.split("."), right.split("."), strict=False))
-    return ".".join(part for part, _ in shared)
+def _in_common_module(site: Site, left: Site, right: Site) -> Site:
+    if left.model != right.model:
+        return site
+    pairs = zip(left.module.split("."), right.module.split("."), strict=False)
+    shared = ".".join(part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return site._replace(module=shared or left.model, model=left.model)

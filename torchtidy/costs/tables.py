@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -17,6 +17,9 @@ from torchtidy.model.profile import Cost, LineCost, ModuleCost, OpCost, StepProf
 from torchtidy.model.run import Run
 from torchtidy.source.places import Frame, Site, is_library, source_lines
 
+Row = TypeVar("Row", LineCost, ModuleCost, OpCost)
+
+_SHARES_OF_STEP = ("time_s", "forward_s", "backward_s", "python_s", "inclusive_s")
 _MOST_LINES = 200
 _MOST_MODULES = 300
 _MOST_OPS = 100
@@ -38,6 +41,20 @@ def step_profile(run: Run) -> StepProfile | None:
         ops=[*ops, OpCost(time_s=max(run.step_time_s - sum(row.time_s for row in ops), 0.0))],
         workers=_workers(run),
         lines_are_exact=run.facts is not None or not len(run.trace.frames) or run.trace.has_call_stacks,
+    )
+
+
+def stretched(profile: StepProfile, factor: float) -> StepProfile:
+    """One rank's profile, made to add up to the job's step. Its host and device times stay as measured."""
+
+    def scaled(rows: list[Row]) -> list[Row]:
+        return [
+            replace(row, **{key: getattr(row, key) * factor for key in _SHARES_OF_STEP if hasattr(row, key)})
+            for row in rows
+        ]
+
+    return replace(
+        profile, lines=scaled(profile.lines), modules=scaled(profile.modules), ops=scaled(profile.ops)
     )
 
 

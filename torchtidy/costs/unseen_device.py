@@ -16,19 +16,18 @@ _DEVICE_OP = re.compile(
 _READS_A_NUMBER = "aten::_local_scalar_dense"
 _SHORTEST_WAIT_NS = 1_000_000
 _WAITING_SHARE = 0.25
-_HOST_ONLY = "There is no verdict, and all times are the host's."
+_HOST_ONLY = "so the device was not analysed. There is no verdict, and all times are the host's."
 
 
 def unseen_device(run: Run) -> str | None:
     """A warning that says how it shows, where the program used a device whose work is not in the trace."""
     if run.timeline.has_device:
         return None
-    unanalysed = "so the device was not analysed"
     if run.trace.unread_device:
-        return f"The trace is of {run.trace.unread_device}, whose events torchtidy cannot read, {unanalysed}. {_HOST_ONLY}"
+        return f"The trace is of {run.trace.unread_device}, whose events cannot be read, {_HOST_ONLY}"
     if sign := _sign_of_device(run):
         advice = "" if run.facts is not None else " Record with ProfilerActivity.CUDA."
-        return f"The trace has {sign} but no kernels, {unanalysed}. {_HOST_ONLY}{advice}"
+        return f"The trace has {sign} but no kernels, {_HOST_ONLY}{advice}"
     return None
 
 

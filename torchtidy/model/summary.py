@@ -5,8 +5,17 @@ from typing import Literal
 from msgspec import Struct
 
 from torchtidy.model.finding import Finding, Skipped
+from torchtidy.model.profile import StepProfile
 
-Bound = Literal["input-bound", "launch-bound", "sync-bound", "communication-bound", "compute-bound"]
+Bound = Literal[
+    "input-bound",
+    "launch-bound",
+    "python-bound",
+    "sync-bound",
+    "communication-bound",
+    "compute-bound",
+    "waste-bound",
+]
 
 
 class Breakdown(Struct, kw_only=True):
@@ -80,6 +89,8 @@ class Summary(Struct, kw_only=True):
     device: str = ""
     breakdown: Breakdown | None = None
     step_view: StepView | None = None
+    profile: StepProfile | None = None
+    patterns_checked: int | None = None
     ranks: list[RankRow] = []
     # The manual entries of the patterns that matched, so that a stored report stands alone.
     manuals: dict[str, str] = {}

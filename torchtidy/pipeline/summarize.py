@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from torchtidy.costs import timeline
+from torchtidy.costs.breakdown import Waste, breakdown
+from torchtidy.costs.device import ABOUT_KERNELS
+from torchtidy.costs.tables import step_profile
+from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.errors import one_line
 from torchtidy.estimate.ranking import finding_of
 from torchtidy.estimate.total import total_saving_s
 from torchtidy.estimate.unreplayed import unreplayed
+from torchtidy.model.finding import Finding
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.model.summary import Summary
 from torchtidy.rules.causes import Cause, Checked, Estimate, check_patterns
 from torchtidy.rules.settings import Settings
-from torchtidy.trace.vocabulary import LAUNCH_CALL
 
 T = TypeVar("T")
 # An estimate for each cause, or None where its fix measured no faster.
@@ -50,7 +55,9 @@ def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -
         total_saving_s=total_saving_s(major, run),
         source=run.trace.source,
         device=_device_name(run),
-        breakdown=_or_warning("breakdown of the step", timeline.breakdown, checked),
+        breakdown=_or_warning("breakdown of the step", partial(breakdown, waste=_waste(major, run)), checked),
+        profile=_or_warning("profile", step_profile, checked),
+        patterns_checked=len(checked.matches),
         step_view=view,
         manuals={cause.pattern.slug: cause.pattern.manual() for cause in estimates},
     )
@@ -59,7 +66,7 @@ def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -
         *run.warnings,
         *_distortion(run),
         *_missing_lines(run, summary),
-        *_missing_kernels(run),
+        *filter(None, [run.shared(unseen_device)]),
         *checked.warnings,
     )
     summary.warnings = list(dict.fromkeys(warnings))
@@ -106,13 +113,11 @@ def _missing_lines(run: Run, summary: Summary) -> list[str]:
     return ["The trace has no Python stacks, so findings have no line. Record with with_stack=True."]
 
 
-def _missing_kernels(run: Run) -> list[str]:
-    if len(run.trace.device) or not run.trace.host.matching(LAUNCH_CALL).any():
-        return []
-    return [
-        "The trace has launches but no kernels, so the device was not analysed. "
-        "Record with ProfilerActivity.CUDA."
-    ]
+def _waste(major: Sequence[tuple[Cause, Finding]], run: Run) -> Waste:
+    """Faster arithmetic does not make the work any less real."""
+    needless = [pair for pair in major if pair[1].pattern not in ABOUT_KERNELS]
+    is_bound = any(finding.estimate == "upper-bound" for _, finding in needless)
+    return Waste(total_saving_s(needless, run), is_bound)
 
 
 def _device_name(run: Run) -> str:

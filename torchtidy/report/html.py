@@ -10,12 +10,13 @@ from markupsafe import Markup
 
 from torchtidy import __version__
 from torchtidy.model.summary import Summary
-from torchtidy.report import catalog, html_text, wording
+from torchtidy.report import catalog, html_text, profile_tables, wording
 
 # These keep the file small whatever the run. The JSON report has everything.
 _MOST_FINDINGS = 60
 _MOST_MINOR = 40
 _MOST_RANKS = 512
+_MOST_PROFILE_ROWS = 60  # in each table
 _MOST_SPANS = 5000  # in the whole timeline
 
 
@@ -31,6 +32,7 @@ def render(summary: Summary) -> str:
             findings=findings,
             minor=minor,
             ranks=wording.notable_ranks(summary, _MOST_RANKS),
+            profile_tables=profile_tables.tables(summary, _MOST_PROFILE_ROWS),
             spans_per_lane=_MOST_SPANS // max(lanes, 1),
             patterns=catalog.linked_patterns(summary, findings + minor),
             passes=catalog.linked_passes(findings + minor),

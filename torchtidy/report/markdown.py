@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from torchtidy.model.finding import Finding
 from torchtidy.model.summary import Summary
-from torchtidy.report import catalog, wording
+from torchtidy.report import catalog, profile_tables, wording
 from torchtidy.report.catalog import PassEntry, anchor
 from torchtidy.report.markdown_text import block, code, folded, manual, table, text
 
 _COMMENT_LIMIT = 65_000  # GitHub refuses a longer comment
 _ROWS = 50
+_PROFILE_ROWS = 12
+_LONGEST_CELL = 80
 _GRAPH_LINES = 24
 _FIX_LINES = 60
 
@@ -31,6 +33,7 @@ def _blocks(summary: Summary, in_full: list[Finding]) -> Iterator[str]:
     passes = catalog.linked_passes(in_full)
     for number, finding in enumerate(in_full, 1):
         yield from _finding(number, finding, summary, passes)
+    yield from _profile(summary)
     yield from _folded_sections(summary)
     yield from _reference(summary, in_full, passes)
 
@@ -99,6 +102,23 @@ def _evidence(finding: Finding, summary: Summary) -> Iterator[str]:
     for when, graph in (("before", finding.graph_before), ("after", finding.graph_after)):
         if graph:
             yield f"Graph {when}:\n\n{block(wording.abridged(graph, _GRAPH_LINES), 'python')}"
+
+
+def _profile(summary: Summary) -> Iterator[str]:
+    for place, costs in enumerate(profile_tables.tables(summary, _PROFILE_ROWS)):
+        if place == 0:
+            yield f"### Profile {wording.shown_rank(summary)}".rstrip()
+        rows = [(_profile_cell(row), *row.figures) for row in costs.rows]
+        rows += [(costs.rest.name, *costs.rest.figures)] if costs.rest else []
+        headers = [*map(str.capitalize, (costs.subject, *costs.headers))]
+        yield folded(
+            costs.title, costs.about, table(rows, headers, right=range(1, len(headers))), is_open=place == 0
+        )
+
+
+def _profile_cell(row: profile_tables.Row) -> str:
+    name, note = (code(wording.clipped(part, _LONGEST_CELL)) for part in (row.name, row.note))
+    return "&emsp;" * row.depth + " ".join(filter(None, [name, text(row.aside), note]))
 
 
 def _folded_sections(summary: Summary) -> Iterator[str]:

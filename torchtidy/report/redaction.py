@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from torchtidy.model.finding import Finding
+from torchtidy.model.profile import StepProfile
 from torchtidy.model.summary import Summary
 from torchtidy.report import stored
 from torchtidy.report.wording import file_name, short_path
@@ -27,6 +28,7 @@ def redact(summary: Summary) -> Summary:
         findings=[*map(_without_source, summary.findings)],
         minor=[*map(_without_source, summary.minor)],
         manuals={},
+        profile=summary.profile and _without_lines_text(summary.profile),
     )
     # Every string is scrubbed, whatever its field, so that a field added later cannot leak.
     redacted = msgspec.convert(_map_strings(stored.to_dict(bare), scrub), Summary)
@@ -38,6 +40,9 @@ def path_scrubber(summary: Summary) -> Callable[[str], str]:
     """Cuts each absolute path in a text down to what follows the working directory, or to its last part."""
     files = {summary.source}
     files |= {file for it in summary.findings + summary.minor for file in (it.file, it.user_file) if file}
+    if profile := summary.profile:
+        files |= {file for it in profile.lines for file in (it.file, it.user_file) if file}
+        files |= {it.file for it in profile.workers}
     # Those that we know can be found whatever characters they hold.
     known = sorted(filter(_IS_ABSOLUTE.match, files), key=len, reverse=True)
     paths = re.compile("|".join([*map(re.escape, known), _PATH_IN_TEXT]))
@@ -68,6 +73,14 @@ def _without_source(finding: Finding) -> Finding:
         fix=unquoted(finding.fix),
         basis=unquoted(finding.basis),
         pass_note=finding.pass_note and unquoted(finding.pass_note),
+    )
+
+
+def _without_lines_text(profile: StepProfile) -> StepProfile:
+    return msgspec.structs.replace(
+        profile,
+        lines=[msgspec.structs.replace(row, source="") for row in profile.lines],
+        workers=[msgspec.structs.replace(row, source="") for row in profile.workers],
     )
 
 

@@ -15,6 +15,7 @@ import msgspec
 from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable, write_atomically
 from torchtidy.model.finding import Finding, Skipped
+from torchtidy.model.profile import LineCost, ModuleCost, OpCost, WorkerLine
 from torchtidy.model.summary import Summary
 from torchtidy.report import perfetto, redaction, stored, terminal
 
@@ -27,6 +28,12 @@ _COLUMNS = (
     *("pattern", "file", "line", "saving_s", "speedup", "estimate", "evidence", "safety", "count", "cost_s"),
     *("fix_pass", "pass_saving_s", "function", "module", "message", "fix"),
 )
+_PROFILE_ROWS: dict[str, type[msgspec.Struct]] = {
+    "lines": LineCost,
+    "modules": ModuleCost,
+    "ops": OpCost,
+    "workers": WorkerLine,
+}
 
 
 def check_output(path: str | os.PathLike[str]) -> None:
@@ -88,10 +95,22 @@ class Report:
         """What `save("report.json")` writes."""
         return stored.to_dict(self._summary)
 
-    def to_dataframe(self, *, minor: bool = False) -> pd.DataFrame:
-        """One row per finding. With `minor`, the minor ones follow."""
+    def to_dataframe(self, table: str = "findings", *, minor: bool = False) -> pd.DataFrame:
+        """One row per finding. With `minor`, the minor ones follow.
+
+        Or a table of the profile, as the JSON report has it: "lines", "modules", "ops" or "workers".
+        """
         import pandas as pd
 
+        if table in _PROFILE_ROWS:
+            costs = map(msgspec.structs.astuple, getattr(self._summary.profile, table, ()))
+            frame = pd.DataFrame(costs, columns=list(_PROFILE_ROWS[table].__struct_fields__))
+            whole = dict.fromkeys(frame.columns.intersection(["line", "user_line"]), "Int64")
+            return frame.astype(whole | {key: float for key in frame.columns if key.endswith("_s")})
+        if table != "findings":
+            raise TorchtidyError(
+                f"there is no table {table!r}: choose from findings, {', '.join(_PROFILE_ROWS)}"
+            )
         rows = [msgspec.structs.asdict(finding) for finding in self.findings + (self.minor if minor else [])]
         return pd.DataFrame(rows, columns=list(_COLUMNS)).astype({"line": "Int64", "pass_saving_s": float})
 

@@ -1,6 +1,7 @@
 """The summary for a terminal: the verdict, a line per finding, and the largest in full, within one screen."""
 
 import os
+import re
 import shutil
 import textwrap
 from collections.abc import Sequence
@@ -12,14 +13,18 @@ from tabulate import tabulate
 
 from torchtidy.model.finding import Finding
 from torchtidy.model.summary import Summary
-from torchtidy.report import wording
+from torchtidy.report import profile_tables, wording
 from torchtidy.report.wording import one_line
 
 _SCREEN_LINES = 40
 _WIDTH = 100
 _TABLE_ROWS = 8
+_FEWEST_ROWS = 3
+_PROFILE_ROWS = 5
+_LONGEST_PLACE = 40
 _WARNINGS = 4
 _FIX_LINES = 7
+_CPU_FIGURES = ("share", "time", "backward", "python", "calls", "arithmetic")
 _ASCII = str.maketrans({"µ": "u", "→": "->", "·": "|", "…": "...", "×": "x", "±": "+/-"})
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
@@ -59,9 +64,12 @@ class Style:
         if finding.file is None:
             return self.paint(wording.clipped(one_line(finding.module or wording.on_ranks(finding)), 40))
         file = one_line(wording.relative(finding.file))
-        shown = self.paint(file if finding.line is None else f"{file}:{finding.line}", "cyan")
-        if self.color and os.path.isfile(finding.file):
-            return f"\x1b]8;;{Path(finding.file).resolve().as_uri()}\x1b\\{shown}\x1b]8;;\x1b\\"
+        return self.link(file if finding.line is None else f"{file}:{finding.line}", finding.file)
+
+    def link(self, text: str, file: str | None) -> str:
+        shown = self.paint(text, "cyan")
+        if self.color and file and os.path.isfile(file):
+            return f"\x1b]8;;{Path(file).resolve().as_uri()}\x1b\\{shown}\x1b]8;;\x1b\\"
         return shown
 
     def table(
@@ -95,16 +103,89 @@ def encodable(text: str, stream: TextIO) -> str:
 def render(summary: Summary, style: Style | None = None, *, saved: bool = False) -> str:
     """`saved` leaves out the advice to save the report."""
     style = style or Style()
-    blocks = [_opening(summary, style), _table(summary, style), _ranks(summary, style)]
-    closing = _closing(summary, style, saved)
-    room = _SCREEN_LINES - sum(len(block) + 1 for block in (*blocks, closing) if block)
-    for number, finding in enumerate(summary.findings, 1):
-        details = _details(number, finding, summary, style)
-        room -= len(details) + 1
-        if room < 0 and number > 1:
-            break
-        blocks.append(details)
-    return "\n\n".join("\n".join(block) for block in (*blocks, closing) if block)
+    opening, ranks, closing = (
+        _opening(summary, style),
+        _ranks(summary, style),
+        _closing(summary, style, saved),
+    )
+    details = [
+        _details(number, each, summary, style)
+        for number, each in enumerate(summary.findings[:_TABLE_ROWS], 1)
+    ]
+    room = _SCREEN_LINES + 1 - _height(opening, ranks, closing, *details[:1])
+    # The list of findings gives way to the first few lines of the profile, and later details to the rest.
+    spare = room - _height(_table(summary, style, _TABLE_ROWS), *_profile(summary, style, 0))
+    table = _table(
+        summary,
+        style,
+        max(_TABLE_ROWS + min(spare, 0) - (spare < 0), _FEWEST_ROWS) if summary.profile else _TABLE_ROWS,
+    )
+    profile = _profile(summary, style, room - _height(table))
+    room -= _height(table, *profile)
+    shown = max(
+        count for count in range(1, len(details) + 2) if count == 1 or _height(*details[1:count]) <= room
+    )
+    blocks = opening, table, ranks, *profile, *details[:shown], closing
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
+def _height(*blocks: list[str]) -> int:
+    return sum(len(block) + 1 for block in blocks if block)
+
+
+def _profile(summary: Summary, style: Style, room: int) -> list[list[str]]:
+    """The costliest lines in any case. Beside findings, the other tables are left to the saved report."""
+    tables = profile_tables.tables(summary, _PROFILE_ROWS if summary.findings else _TABLE_ROWS)
+    if tables and tables[0].key == "modules":  # with no lines, ops say more
+        tables.reverse()
+    blocks: list[list[str]] = []
+    for table in tables:
+        left = room - _height(*blocks) - 2
+        if not blocks:
+            blocks.append(_costs(table, max(left, _FEWEST_ROWS), style))
+        elif left >= _FEWEST_ROWS and (table.key == "workers" or not summary.findings):
+            blocks.append(
+                _costs(table, min(left, _FEWEST_ROWS if summary.findings else _PROFILE_ROWS), style)
+            )
+    return blocks
+
+
+def _costs(table: profile_tables.Table, most: int, style: Style) -> list[str]:
+    """As many figures as leave room for the code."""
+    rows = [row for row in table.rows if row.share or table.key == "ops"][:most]
+    wanted = ("share", "time", "host", "device", "calls") if "device" in table.headers else _CPU_FIGURES
+    columns = [place for place, header in enumerate(table.headers) if header in wanted]
+    figures = [[row.figures[column] for column in columns] for row in rows]
+    headers = [table.headers[column] for column in columns]
+    # Each column is at least two wider than its heading, and two away from the next.
+    used = (
+        sum(
+            max(len(header) + 2, *map(len, cells)) + 2
+            for header, *cells in zip(headers, *figures, strict=True)
+        )
+        if rows
+        else 0
+    )
+    cells = [
+        [*shown, _subject(row, max(style.width - used, 20), style)]
+        for row, shown in zip(rows, figures, strict=True)
+    ]
+    return style.table(cells, [*headers, table.title.lower()], right=range(len(columns))) if rows else []
+
+
+def _subject(row: profile_tables.Row, width: int, style: Style) -> str:
+    name, most = one_line(row.name), min(width, _LONGEST_PLACE)
+    if row.file is None:
+        name = wording.clipped("· " * row.depth + name, width)
+    elif len(name) > most:
+        package, *_, file = re.split(r"[/\\]", name if "/" in name or "\\" in name else f"/{name}")
+        name = f"{package}/…/{file}".lstrip("/")
+        name = name if len(name) <= most else "…" + name[1 - most :]
+    note = one_line(row.note or row.aside if row.file else f"{row.aside} {row.note}")
+    left = width - len(name) - 2
+    return (
+        f"{style.link(name, row.file)}  {style.paint(wording.clipped(note, left), 'dim') if left > 3 else ''}"
+    )
 
 
 def _opening(summary: Summary, style: Style) -> list[str]:
@@ -116,7 +197,7 @@ def _opening(summary: Summary, style: Style) -> list[str]:
     return lines + style.wrap(wording.headline(summary), "bold")
 
 
-def _table(summary: Summary, style: Style) -> list[str]:
+def _table(summary: Summary, style: Style, most: int) -> list[str]:
     if not summary.findings:
         return []
     rows = [
@@ -128,7 +209,7 @@ def _table(summary: Summary, style: Style) -> list[str]:
             style.paint(one_line(finding.pattern), "bold"),
             style.place(finding) or "-",
         )
-        for number, finding in enumerate(summary.findings[:_TABLE_ROWS], 1)
+        for number, finding in enumerate(summary.findings[:most], 1)
     ]
     lines = style.table(rows, ("#", "saves", "speedup", "estimate", "pattern", "where"), right=(0, 1, 2))
     return lines + _more(len(summary.findings) - len(rows), style)
@@ -183,6 +264,6 @@ def _closing(summary: Summary, style: Style, saved: bool) -> list[str]:
     if unchecked := {skipped.pattern for skipped in summary.skipped}:
         folded.append(f"{wording.counted(len(unchecked), 'pattern')} not checked")
     sentences = [f"{', '.join(folded)}."] if folded else []
-    if (folded or summary.findings) and not saved:
+    if (folded or summary.findings or summary.profile) and not saved:
         sentences.append("Save the report as .html or .md to see everything.")
     return lines + style.wrap(" ".join(sentences), "dim")

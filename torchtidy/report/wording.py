@@ -200,7 +200,9 @@ def total_is_bound(summary: Summary) -> bool:
 def headline(summary: Summary) -> str:
     takes = f"{'A step' if summary.steps else 'The trace'} takes {duration(summary.step_time_s)}"
     if not summary.findings:
-        return f"{takes}, and nothing worth fixing was found."
+        if summary.patterns_checked is None:  # a report from before they were counted
+            return f"{takes}, and nothing worth fixing was found."
+        return f"{takes}. {no_pattern_found(summary)}."
     best = best_step_s(summary)
     if not 0 < best < summary.step_time_s:
         return f"{takes}."
@@ -208,6 +210,13 @@ def headline(summary: Summary) -> str:
     if total_is_bound(summary):
         return f"{takes} and could take as little as {duration(best)} (up to {speedup} faster)."
     return f"{takes} and could take {duration(best)} ({speedup} faster)."
+
+
+def no_pattern_found(summary: Summary) -> str:
+    """It claims no more than that: a step may be slow for a reason that no pattern knows."""
+    if summary.patterns_checked is None:
+        return "No known anti-pattern slows this run"
+    return f"No fix was found by the {counted(summary.patterns_checked, 'pattern')} checked"
 
 
 def skipped_by_reason(summary: Summary) -> dict[str, list[str]]:

@@ -60,6 +60,7 @@ class Site(NamedTuple):
     frames: tuple[Frame, ...] = ()  # innermost first
     module: str = ""  # such as "encoder.layers.3.mlp"
     exact: bool = True  # false where the lines are those of the enclosing `def`
+    model: str = ""  # in a recording, the outermost module that was running
 
     @property
     def statement(self) -> Frame | None:

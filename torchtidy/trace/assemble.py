@@ -56,6 +56,7 @@ def assemble(collected: Collector, header: Header, source: str, warnings: list[s
         device=device_columns,
         frames=python,
         warnings=warnings,
+        unread_device=collected.unread_device,
     )
 
 

@@ -32,6 +32,7 @@ _DEVICE_KINDS = {
     **dict.fromkeys(("gpu_memcpy", "Memcpy"), MEMCPY),
     **dict.fromkeys(("gpu_memset", "Memset"), MEMSET),
 }
+_ASCEND_EVENTS = ("AscendCL@", "Node@", "Enqueue@", "Dequeue@", "aclnn", "hcom_")
 _FLOAT_HOLDS_NS = 2.0**43  # microseconds
 _MAX_US = 4e15  # the year 2096; twice this still fits in 64 bits as nanoseconds
 _decode_floats = msgspec.json.Decoder(list[float], strict=False).decode
@@ -74,6 +75,7 @@ class Collector:
         self.lanes = Interner()  # (pid, tid)
         self.seen = 0
         self.untimed = 0
+        self.unread_device = ""
         self.add([])  # so that every column exists, however empty
 
     def add(self, records: list[Record]) -> None:
@@ -89,6 +91,8 @@ class Collector:
                 elif record.pid == "CPU functions":  # a build of torch without Kineto
                     record.cat = "Operator"
                     host.append(record)
+                elif record.name.startswith(_ASCEND_EVENTS):
+                    self.unread_device = "an Ascend NPU"
         self.seen += len(records)
         self._extend(self.host, host, self._host_columns(host))
         self._extend(self.device, device, self._device_columns(device))

@@ -49,6 +49,7 @@ class Trace:
     device: DeviceColumns
     frames: Frames
     warnings: list[str]
+    unread_device: str = ""  # one whose events are in the file, in a form of its maker's own
 
     def __repr__(self) -> str:
         return f"<Trace {self.source}: {len(self.host)} host events, {self.kernel_count} kernels>"

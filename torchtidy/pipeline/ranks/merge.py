@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from torchtidy.costs.tables import stretched
 from torchtidy.errors import one_line
 from torchtidy.estimate.ranking import LARGEST_SHARE, keep_within_step
 from torchtidy.model.finding import Finding, Skipped
@@ -78,6 +79,7 @@ class _Merge:
         breakdown = shown.breakdown
         if breakdown is not None and len(job.rows) > 1:
             breakdown = replace(breakdown, reason=f"{breakdown.reason.rstrip('.')} (on rank {shown.rank}).")
+        own = shown_file.unpack()
         return Summary(
             step_time_s=step_s,
             steps=max(row.steps for row in job.rows),
@@ -89,7 +91,10 @@ class _Merge:
             total_saving_s=total_s,
             device=", ".join(dict.fromkeys(row.device for row in job.rows if row.device)),
             breakdown=breakdown,
-            step_view=shown_file.unpack().step_view,
+            step_view=own.step_view,
+            profile=own.profile and stretched(own.profile, step_s / (own.step_time_s or 1)),
+            patterns_checked=own.patterns_checked
+            and own.patterns_checked + len(own.skipped) - len(self._skipped),
             ranks=job.rows if len(job.rows) > 1 else [],
             manuals={finding.pattern: self._manuals.get(finding.pattern, "") for finding in ranked},
         )

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
@@ -50,11 +51,12 @@ class RankFile:
 
 def assign_ranks(files: Sequence[RankFile], warnings: list[str]) -> dict[int, list[RankFile]]:
     """Each rank's files, earliest first."""
-    files = _largest_job(files, warnings)
+    shared_folders = len(os.path.commonprefix([_folders(file) for file in files]))  # noqa: RUF071
+    files = _largest_job(files, shared_folders, warnings)
     claims: defaultdict[int, list[RankFile]] = defaultdict(list)
     unnumbered: list[RankFile] = []
     for file in files:
-        rank = _stated_rank(file)
+        rank = _stated_rank(file, shared_folders)
         (unnumbered if rank is None else claims[rank]).append(file)
     processes = _by_process(unnumbered)
     if processes and len(processes) + len(claims) > 1:
@@ -95,15 +97,21 @@ def _short(path: str) -> str:
     return name if re.search(r"\d", name) else os.path.join(os.path.basename(folder), name)
 
 
-def _stated_rank(file: RankFile) -> int | None:
+def _folders(file: RankFile) -> tuple[str, ...]:
+    return Path(os.path.abspath(file.path)).parent.parts
+
+
+def _stated_rank(file: RankFile, shared_folders: int) -> int | None:
+    """The nearest name that has one. A folder that all files share, such as `lora_rank8`, is no rank."""
     if file.rank is not None:
         return file.rank
-    folder, name = os.path.split(file.path)
-    found = _RANK_IN_NAME.search(name) or _RANK_IN_NAME.fullmatch(os.path.basename(folder))
+    folders = _folders(file)
+    own = map(_RANK_IN_NAME.search, (os.path.basename(file.path), *reversed(folders[shared_folders:])))
+    found = next(filter(None, own), None) or _RANK_IN_NAME.fullmatch(folders[-1])
     return int(found[1]) if found else None
 
 
-def _largest_job(files: Sequence[RankFile], warnings: list[str]) -> list[RankFile]:
+def _largest_job(files: Sequence[RankFile], shared_folders: int, warnings: list[str]) -> list[RankFile]:
     """Files that state different job sizes cannot be one job's."""
     jobs = defaultdict(list)
     for file in files:
@@ -117,7 +125,7 @@ def _largest_job(files: Sequence[RankFile], warnings: list[str]) -> list[RankFil
     others = []
     for file in files:
         # A file that was cut off may have lost the header that followed its events.
-        if file.world_size is None and _stated_rank(file) in vacant:
+        if file.world_size is None and _stated_rank(file, shared_folders) in vacant:
             job.append(file)
         elif file.world_size != size:
             others.append(file.path)
