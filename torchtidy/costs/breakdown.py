@@ -8,6 +8,7 @@ import numpy as np
 
 from torchtidy.costs.critical_path import Change, CriticalPath
 from torchtidy.costs.device import steady_step_s
+from torchtidy.costs.ledger import Ledger
 from torchtidy.costs.slices import PYTHON, Slices
 from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.model.run import Run
@@ -52,7 +53,7 @@ _IDLE_LOSSES = {
     "optimizer": _Loss("launch-bound", _IDLE + "while the host works through the optimizer"),
     "launching kernels": _Loss("launch-bound", _IDLE + "between one launch and the next"),
     "host ops": _Loss("launch-bound", _IDLE + "while ops run on the host"),
-    "Python": _Loss("python-bound", _IDLE + "while the host runs Python"),
+    "Python": _Loss("launch-bound", _IDLE + "while the host runs Python"),
 }
 _UPLOADS = _Loss("input-bound", "Copies to the device take {} of the time, with no compute beside them")
 _DOWNLOADS = _Loss("sync-bound", "Copies to the host take {} of the time, with no compute beside them")
@@ -82,9 +83,7 @@ def _host_breakdown(run: Run, waste: Waste) -> Breakdown:
     is_tiny = host.duration < _TINY_OP_NS
     waiting = parts["data"] | parts["communication"]
     heavy = (Intervals.of(host, ops & ~is_tiny) & timeline.window) - waiting
-    in_no_op = Intervals.union(slices.start[slices.kind == PYTHON], slices.end[slices.kind == PYTHON])
-    python = in_no_op.pick(in_no_op.lengths > _LONG_PYTHON_NS) - waiting
-    light = (timeline.window - heavy - waiting - python) | (parts["data"] & Intervals.of(host, ops & is_tiny))
+    light = (timeline.window - heavy - waiting) | (parts["data"] & Intervals.of(host, ops & is_tiny))
     # The profiler lengthens mostly the dispatch, so what it added comes off that first.
     added = max(1 - run.step_time_s / run.profiled_step_s, 0.0) * timeline.window.total
     shrunk = min(added / max(light.total, 1), 1 - 1 / _MOST_DISPATCH_SLOWDOWN)
@@ -96,15 +95,27 @@ def _host_breakdown(run: Run, waste: Waste) -> Breakdown:
         return plain_ns(time & timeline.steady) / plain_ns(timeline.steady)
 
     losses = {_LOADER: share(parts["data"]), _COLLECTIVES: share(parts["communication"])}
-    compute, dispatch = share(heavy), share(light - waiting)
-    if dispatch + share(python) > compute:
-        losses |= {_DISPATCH: dispatch, _PYTHON: share(python)}
+    compute, between = share(heavy), share(light - waiting)
+    if between > compute:
+        python = min(_long_python_share(run, waiting), between)
+        losses |= {_DISPATCH: between - python, _PYTHON: python}
     verdict, reason = _verdict(losses, 1 - sum(losses.values())) or _working(
         run, compute, waste, "Ops that do real work take"
     )
     scale = run.step_time_s / plain_ns(timeline.window)
     parts_s = {name: plain_ns(time) * scale for name, time in parts.items()}
     return Breakdown(verdict=verdict, reason=reason + _startup_note(run), parts_s=parts_s)
+
+
+def _long_python_share(run: Run, waiting: Intervals) -> float:
+    slices = run.shared(Slices)
+    in_no_op = (
+        Intervals.union(slices.start[slices.kind == PYTHON], slices.end[slices.kind == PYTHON]) - waiting
+    )
+    time = run.shared(Ledger.of).time
+    return float(
+        time[in_no_op.pick(in_no_op.lengths > _LONG_PYTHON_NS).holds(slices.start)].sum() / (time.sum() or 1)
+    )
 
 
 def _device_breakdown(run: Run, waste: Waste) -> Breakdown:
@@ -127,6 +138,8 @@ def _device_breakdown(run: Run, waste: Waste) -> Breakdown:
     verdict, reason = _verdict(losses, computing + unrecorded) or _working(
         run, computing, waste, "The device computes for"
     )
+    if verdict == "launch-bound" and _is_mostly_python(run, losses):
+        verdict = "python-bound"
     if verdict == "compute-bound" and _host_sets_pace(run):
         profiled = "" if run.unprofiled_steps_s else ", which the profiler slows,"
         reason += f" The host{profiled} does not get ahead of it, and may limit what faster kernels gain."
@@ -145,6 +158,12 @@ def _device_breakdown(run: Run, waste: Waste) -> Breakdown:
         parts_s=parts_s,
         idle_s={name: time.total * scale * idle_scale for name, time in by_size if time.total * idle_scale},
     )
+
+
+def _is_mostly_python(run: Run, losses: dict[_Loss, float]) -> bool:
+    """Unless it recurs, time in no op may as well be the program's start or its end."""
+    launching = sum(share for loss, share in losses.items() if loss.bound == "launch-bound")
+    return len(run.trace.steps) > 1 and losses[_IDLE_LOSSES["Python"]] > 2 / 3 * launching
 
 
 def _host_sets_pace(run: Run) -> bool:

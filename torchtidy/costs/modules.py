@@ -26,7 +26,8 @@ _MOST_LISTED = 4
 class _Module:
     name: str
     own: Floats = field(default_factory=lambda: np.zeros(DEVICE + 1))
-    op_times: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of its forward
+    op_times: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    forward_ops: set[str] = field(default_factory=set)
     children: dict[str, _Module] = field(default_factory=dict)
 
     @cached_property
@@ -38,7 +39,7 @@ class _Module:
         """Equal for siblings that differ only in their numbers, and run the same ops."""
         numbered = _NUMBERED.fullmatch(self.name)
         children = frozenset(child.likeness for child in self.children.values())
-        return (numbered[1], frozenset(self.op_times), children) if numbered else self.name
+        return (numbered[1], frozenset(self.forward_ops), children) if numbered else self.name
 
 
 def module_costs(run: Run) -> list[ModuleCost]:
@@ -48,13 +49,16 @@ def module_costs(run: Run) -> list[ModuleCost]:
     for module, sums in zip(modules, run.shared(by_site), strict=True):
         module.own += sums
     host = run.trace.host
-    ops = np.flatnonzero((ledger.op >= 0) & (ledger.kind == FORWARD))
+    ops = np.flatnonzero(ledger.op >= 0)
     pairs, position = np.unique(
         ledger.site[ops] * len(host.names) + host.name[ledger.op[ops]], return_inverse=True
     )
-    for pair, time_s in zip(pairs.tolist(), np.bincount(position, ledger.time[ops]).tolist(), strict=True):
+    times, forwards = (np.bincount(position, column[ops]) for column in (ledger.time, ledger.kind == FORWARD))
+    for pair, time_s, is_forward in zip(pairs.tolist(), times.tolist(), forwards.tolist(), strict=True):
         site, name = divmod(pair, len(host.names))
         modules[site].op_times[host.names[name]] += time_s
+        if is_forward:
+            modules[site].forward_ops.add(host.names[name])
     return list(_children(run, [root], "", 0))
 
 
