@@ -1,6 +1,7 @@
 """Checking that a rewritten graph gives the outputs and gradients of the original."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from torch.fx.node import map_aggregate
 
 from torchtidy.measure.equivalence import Observation, difference, observe, tensor_difference
 from torchtidy.measure.harness import Harness
+from torchtidy.measure.rehearsal import rehearsing
+
+_EPSILONS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 
 
 class Disagreement(Exception):
@@ -25,9 +29,8 @@ def agreement(before: fx.GraphModule, after: fx.GraphModule, harness: Harness) -
         return "close"
     wanted, got = ([*seen.outputs, *seen.inputs, *seen.gradients] for seen in (expected, actual))
     same_course = len(wanted) == len(got) and torch.equal(expected.random_state, actual.random_state)
-    if same_course and all(
-        _within_rounding(*pair, harness.autocast) for pair in zip(wanted, got, strict=True)
-    ):
+    precision = _reduced_precision(before, harness)
+    if same_course and all(_within_rounding(*pair, precision) for pair in zip(wanted, got, strict=True)):
         return "rounding"
     raise Disagreement(problem)
 
@@ -35,16 +38,40 @@ def agreement(before: fx.GraphModule, after: fx.GraphModule, harness: Harness) -
 def _observed(module: fx.GraphModule, harness: Harness) -> Observation:
     def call(*inputs: Any) -> Any:
         with torch.set_grad_enabled(harness.grad_enabled), harness.modes():
-            outputs = module(*inputs)
+            outputs = getattr(module, "forward", module)(*inputs)
         # What `item` read is as close as the tensor that it came from, and no closer.
         return map_aggregate(
             outputs, lambda output: torch.tensor(output) if isinstance(output, float) else output
         )
 
-    return observe(call, harness.inputs)
+    with rehearsing(harness.device):
+        seen = observe(call, harness.inputs)
+    # The device may have room for only one side at a time.
+    held = (seen.outputs, seen.inputs, seen.gradients)
+    outputs, inputs, gradients = ([x.cpu() if torch.is_tensor(x) else x for x in each] for each in held)
+    return Observation(outputs, inputs, gradients, seen.random_state)
 
 
-def _within_rounding(expected: Any, actual: Any, autocast: str | None) -> bool:
+def _reduced_precision(module: fx.GraphModule, harness: Harness) -> float:
+    """The epsilon of the arithmetic inside the ops, where that is coarser than their results' dtype."""
+    if harness.autocast:
+        return torch.finfo(getattr(torch, harness.autocast)).eps
+    if harness.device.startswith("cuda"):
+        settings: list[Any] = [torch.backends.cuda.matmul]
+        if re.search("conv|rnn|lstm|gru", getattr(module, "code", "")):
+            settings.append(getattr(torch.backends.cudnn, "conv", torch.backends.cudnn))
+    else:
+        settings = [getattr(torch.backends.mkldnn, "matmul", None)]
+    return max(_EPSILONS.get(_float32_precision(setting), 0.0) for setting in settings)
+
+
+def _float32_precision(backend: Any) -> str:
+    # Where the newer setting exists, reading the older one raises once both have been used.
+    precision = getattr(backend, "fp32_precision", None)
+    return str(precision or ("tf32" if getattr(backend, "allow_tf32", False) else "ieee"))
+
+
+def _within_rounding(expected: Any, actual: Any, reduced: float) -> bool:
     if tensor_difference(expected, actual) is None:
         return True
     if not (torch.is_tensor(expected) and torch.is_tensor(actual) and expected.is_floating_point()):
@@ -53,7 +80,7 @@ def _within_rounding(expected: Any, actual: Any, autocast: str | None) -> bool:
         return False
     finite = expected.isfinite()
     expected, actual = expected.detach()[finite], actual.detach()[finite]
-    precision = torch.finfo(getattr(torch, autocast) if autocast else expected.dtype).eps
+    precision = max(torch.finfo(expected.dtype).eps, 0.0 if expected.dtype == torch.float64 else reduced)
     return bool(
         finite.any() and (actual - expected).abs().max() <= math.sqrt(precision) / 4 * expected.abs().max()
     )

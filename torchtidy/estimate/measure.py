@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
+from torch import fx
 
 from torchtidy.estimate.agreement import Disagreement, agreement
 from torchtidy.estimate.listing import listing
@@ -13,6 +14,7 @@ from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import apply_pass, harness_of, module_of
 from torchtidy.measure.footprint import Footprint, footprint
 from torchtidy.measure.paired import Spread, compare, is_faster
+from torchtidy.measure.rehearsal import InvalidStandIns, rehearse, rehearsing, with_valid_stand_ins
 from torchtidy.measure.timers import hardware_name, timer_for
 from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
@@ -61,29 +63,42 @@ def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
     if recipe.device == "meta":
         replay.note = "the pass rewrote it, but nothing can be timed on the meta device"
         return replay
+    del harness
     try:
-        agreement(module, rewritten.graph_module, harness)
+        replay.timing = with_valid_stand_ins(
+            lambda: _checked_and_timed(name, recipe, module, rewritten.graph_module, budget_s)
+        )
     except Disagreement as problem:
         replay.note = f"the rewrite failed its check on stand-in values ({problem})"
-        return replay
-    what = "forward and backward" if harness.has_backward else "forward"
-    with _inference_mode_if(recipe.inference_mode):
-        if recipe.inference_mode:
-            harness = harness_of(recipe)
-        trial = Trial(
-            before=harness.callable(module.forward),
-            after=harness.callable(rewritten.graph_module.forward),
-            device=recipe.device,
-            basis=f"the matched ops were replayed at the recorded shapes, {what}, before and after {name}",
-        )
-        replay.timing = timed(trial, budget_s)
+    except InvalidStandIns as problem:
+        replay.note = f"the pass rewrote it, but {problem}"
     return replay
 
 
+def _checked_and_timed(
+    name: str, recipe: Recipe, before: fx.GraphModule, after: fx.GraphModule, budget_s: float
+) -> Timing:
+    agreement(before, after, harness_of(recipe))
+    with _inference_mode_if(recipe.inference_mode):
+        harness = harness_of(recipe)
+        what = "forward and backward" if harness.has_backward else "forward"
+        trial = Trial(
+            before=harness.callable(before.forward),
+            after=harness.callable(after.forward),
+            device=recipe.device,
+            basis=f"the matched ops were replayed at the recorded shapes, {what}, before and after {name}",
+        )
+        return timed(trial, budget_s)
+
+
 def replay_trial(run: Run, match: Match, budget_s: float) -> Timing | None:
-    with _inference_mode_if(bool(match.ops) and all(op.inference_mode for op in match.ops)):
-        trial = match.trial(run, match) if match.trial else None
+    def attempt() -> Timing | None:
+        with rehearsing("cpu"):  # building it may run ops too, on whatever device is in use
+            trial = match.trial(run, match) if match.trial else None
         return timed(trial, budget_s) if trial else None
+
+    with _inference_mode_if(bool(match.ops) and all(op.inference_mode for op in match.ops)):
+        return with_valid_stand_ins(attempt)
 
 
 def _inference_mode_if(wanted: bool) -> AbstractContextManager[object]:
@@ -92,7 +107,8 @@ def _inference_mode_if(wanted: bool) -> AbstractContextManager[object]:
 
 
 def timed(trial: Trial, budget_s: float) -> Timing:
-    comparison = compare([trial.before, trial.after], timer_for(trial.device), budget_s)
+    before, after = map(rehearse([trial.before, trial.after], trial.device), (trial.before, trial.after))
+    comparison = compare([before, after], timer_for(trial.device), budget_s)
     before_s = comparison.time(0).median * trial.per_step
     saving = comparison.saving().scaled(trial.per_step)
     if trial.observed_s is not None:
@@ -105,6 +121,6 @@ def timed(trial: Trial, budget_s: float) -> Timing:
         before_s=before_s,
         after_s=comparison.time(1).median * trial.per_step,
         saving=saving,
-        before=footprint(trial.before),
-        after=footprint(trial.after),
+        before=footprint(before),
+        after=footprint(after),
     )

@@ -19,7 +19,7 @@ from torchtidy.measure.trial import CannotReplay
 Edit = Callable[[Op], Mapping[str, Any] | None]
 
 _STAND_IN_NUMBERS = {"float64": 0.75, "int64": 2, "bool": True}
-_LARGEST_RECIPE_BYTES = 256 * 2**20
+_LARGEST_RECIPE_BYTES = 32 * 2**20
 
 
 class RecipeOp(Struct, array_like=True):
@@ -66,7 +66,7 @@ class Recipe(Struct, array_like=True):
                 base64.urlsafe_b64decode(token + "=="), _LARGEST_RECIPE_BYTES
             )
             return msgspec.msgpack.decode(packed, type=cls)
-        except (ValueError, zlib.error, msgspec.DecodeError) as error:
+        except (ValueError, zlib.error, msgspec.DecodeError, RecursionError) as error:
             raise TorchtidyError(
                 "these shapes are damaged: copy the whole command from the report"
             ) from error

@@ -17,7 +17,7 @@ from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 from torchtidy.measure.harness import Harness
 from torchtidy.measure.trial import CannotReplay
 
-# A recipe can come from someone else's report, and these ops reach outside their arguments.
+# A recorded one would reach outside our own tensors.
 _NOT_ARITHMETIC = frozenset({"from_file", "save", "_print", "set_"})
 
 

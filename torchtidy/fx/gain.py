@@ -15,9 +15,11 @@ from torchtidy.fx.modes import Mode
 from torchtidy.graph.ops import Op, Value
 from torchtidy.measure.harness import Harness
 from torchtidy.measure.paired import PairedTimes, compare
+from torchtidy.measure.rehearsal import rehearse, with_valid_stand_ins
 from torchtidy.measure.sandbox import sandbox
 from torchtidy.measure.stand_ins import make_input
 from torchtidy.measure.timers import timer_for
+from torchtidy.measure.trial import CannotReplay
 
 _BUDGET_S = 0.5
 
@@ -33,14 +35,19 @@ def require_faster(lifted: Lifted, edits: Edits, mode: Mode) -> str:
     if any(op.random for ops, _ in sides for op in ops):
         raise Declined("it can be slower, and timing it would draw random numbers")
     device = next((value.device for value in results if value.device not in ("", "cpu")), "cpu")
-    with sandbox(device), mode.entered():
-        try:
-            runners = [_runner(lifted.metadata, *side, device) for side in sides]
-            times = compare(runners, timer_for(device), _BUDGET_S, until=PairedTimes.is_decided)
-        except RuntimeError as error:
-            raise Declined(
-                f"it can be slower, and could not be timed: {str(error).splitlines()[0]}"
-            ) from None
+    if device.startswith("cuda") and torch.cuda.is_current_stream_capturing():
+        raise Declined("it can be slower, and cannot be timed while a CUDA graph is captured")
+
+    def timed() -> PairedTimes:
+        runners = [_runner(lifted.metadata, *side, device) for side in sides]
+        safely = rehearse(runners, device)
+        return compare([*map(safely, runners)], timer_for(device), _BUDGET_S, until=PairedTimes.is_decided)
+
+    try:
+        with sandbox(device), mode.entered():
+            times = with_valid_stand_ins(timed)
+    except (CannotReplay, RuntimeError) as error:
+        raise Declined(f"it can be slower, and could not be timed: {str(error).splitlines()[0]}") from None
     if not times.is_faster():
         raise NotFaster(f"it measures {times.speedup().median:.2f}x at these shapes")
     return f"measured {times.speedup().median:.2f}x"

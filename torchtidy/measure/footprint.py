@@ -42,10 +42,10 @@ class _Meter(compat.dispatch_mode_base()):  # type: ignore[misc]
         result = op(*args, **(kwargs or {}))
         self.total.ops += 1
         if op.overloadpacket.__name__ in _COPIES:
-            self.total.copied_bytes += sum(tensor.nbytes for tensor in _tensors(result))
+            self.total.copied_bytes += sum(tensor.nbytes for tensor in tensors_in(result))
         if not op.is_view:
-            given = [tensor.untyped_storage() for tensor in _tensors(args)]
-            for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
+            given = [tensor.untyped_storage() for tensor in tensors_in(args)]
+            for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
                 if id(storage) not in self._live and all(storage is not other for other in given):
                     self._follow(storage)
         return result
@@ -62,10 +62,10 @@ class _Meter(compat.dispatch_mode_base()):  # type: ignore[misc]
         self.total.peak_bytes = max(self.total.peak_bytes, self._live_bytes)
 
 
-def _tensors(held: Any) -> Iterator[torch.Tensor]:
+def tensors_in(held: Any) -> Iterator[torch.Tensor]:
     if isinstance(held, torch.Tensor):
         if held.layout == torch.strided:
             yield held
     elif isinstance(held, (list, tuple)):
         for item in held:
-            yield from _tensors(item)
+            yield from tensors_in(item)

@@ -35,7 +35,8 @@ class Harness:
         return [given for given in self.inputs if isinstance(given, torch.Tensor) and given.requires_grad]
 
     def callable(self, forward: Callable[..., Any], *, backward: bool = True) -> Callable[[], object]:
-        leaves = self._leaves
+        # A module's own call runs the user's global hooks, and a GraphModule's prints its errors.
+        forward, leaves = getattr(forward, "forward", forward), self._leaves
         backward = backward and self.has_backward
         # A write would tie an input into this call's autograd graph, so each call writes to a copy.
         copied = self.written if self.grad_enabled and leaves else ()

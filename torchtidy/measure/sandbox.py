@@ -1,7 +1,10 @@
 """Running our own tensor code inside the user's process, without either side noticing the other."""
 
+import gc
 import random
+import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,6 +29,8 @@ def sandbox(device: str, threads: int | None = None) -> Iterator[None]:
             stack.callback(torch.set_rng_state, torch.get_rng_state())
         if where.type not in ("cpu", "meta"):
             stack.enter_context(torch.autocast(where.type, enabled=False))
+        if where.type == "cuda":
+            stack.enter_context(_giving_memory_back(where))
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -37,12 +42,42 @@ def sandbox(device: str, threads: int | None = None) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _giving_memory_back(device: torch.device) -> Iterator[None]:
+    """What stays in torch's cache is lost to NCCL and cuDNN, and its blocks have the wrong sizes."""
+    allocated, reserved = _in_use(device)
+    being_handled = sys.exc_info()[1]
+    try:
+        yield
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None:  # its frames hold our tensors
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__ if cause.__context__ is not being_handled else None
+        raise
+    finally:
+        if _in_use(device)[0] > allocated:
+            gc.collect()
+        if _in_use(device)[1] > reserved:
+            torch.cuda.empty_cache()
+
+
+def _in_use(device: torch.device) -> tuple[int, int]:
+    """Allocated and reserved bytes."""
+    try:
+        return torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+    except RuntimeError:  # a pluggable allocator keeps no statistics
+        return 0, 0
+
+
 def free_bytes(device: str) -> int | None:
     """How much a replay could allocate, where that can be known."""
     where = torch.device(device)
     if where.type == "cuda":
-        cached = torch.cuda.memory_reserved(where) - torch.cuda.memory_allocated(where)
-        return int(torch.cuda.mem_get_info(where)[0] + cached)
+        free, total = torch.cuda.mem_get_info(where)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(where.index)
+        allocated, reserved = _in_use(where)
+        return max(0, int(min(free + reserved, allowed) - allocated))
     return min(_host_limits(), default=None) if where.type == "cpu" else None
 
 

@@ -1,8 +1,10 @@
 """Stand-ins for recorded tensors: the same shape, strides, dtype and device, with made-up values."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal, NamedTuple
 
 import torch
 from msgspec import Struct
@@ -17,6 +19,28 @@ _NEED_POSITIVE = frozenset({"log", "log2", "log10", "log1p", "sqrt", "rsqrt", "b
 _CARRIERS = frozenset(
     {"item", "_local_scalar_dense", "to", "clone", "contiguous", "reshape", "flatten", "repeat"}
 )
+
+
+class Fill(NamedTuple):
+    """How stand-ins are filled. The first is the most lifelike, and the others suit ops that refuse it."""
+
+    positive_data: bool = False  # floats lie inside (0, 1), as a probability or a target must
+    positive_weights: bool = False
+    integers: Literal["from zero", "from one", "zero"] = "from zero"
+
+
+FILLS = (Fill(), Fill(True, False, "from one"), Fill(True, True, "from one"), Fill(True, True, "zero"))
+_fill = ContextVar("fill", default=FILLS[0])
+_INSIDE_UNIT = (0.1, 0.9)
+
+
+@contextmanager
+def filled(fill: Fill) -> Iterator[None]:
+    token = _fill.set(fill)
+    try:
+        yield
+    finally:
+        _fill.reset(token)
 
 
 class TensorSpec(Struct, frozen=True, array_like=True):
@@ -34,14 +58,24 @@ class TensorSpec(Struct, frozen=True, array_like=True):
         layout = (tuple(map(hint, value.shape)), tuple(map(hint, value.stride)), value.dtype, value.device)
         return cls(*layout, value.requires_grad, *_range_of(value, hint), _passes_on(value))
 
+    @property
+    def extent(self) -> int:
+        """How many elements its memory spans."""
+        steps = zip(self.shape, self.stride, strict=True)
+        return 1 + sum((size - 1) * step for size, step in steps) if math.prod(self.shape) else 0
+
     def make(self, *, dtype: str | None = None, device: str | None = None) -> torch.Tensor:
-        kind = getattr(torch, dtype or self.dtype)
-        extent = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
-        count, where = extent if math.prod(self.shape) else 0, device or self.device
+        kind, fill = getattr(torch, dtype or self.dtype), _fill.get()
+        count, where = self.extent, device or self.device
         if kind.is_floating_point or kind.is_complex:
-            flat = torch.empty(count, dtype=torch.float32, device=where).uniform_(self.low, self.high)
+            is_positive = fill.positive_weights if self.requires_grad else fill.positive_data
+            drawn = kind if kind in (torch.float16, torch.bfloat16) else torch.float32
+            flat = torch.empty(count, dtype=drawn, device=where)
+            flat.uniform_(*(_INSIDE_UNIT if is_positive else (self.low, self.high)))
         else:
-            flat = torch.randint(int(self.low), int(self.high), (count,), device=where)
+            high = 1 if fill.integers == "zero" and kind != torch.bool else int(self.high)
+            low = min(1, high - 1) if fill.integers == "from one" else int(self.low)
+            flat = torch.randint(low, high, (count,), dtype=kind if kind == torch.bool else None).to(where)
         if self.passes_on is not None and count and self.shape:
             self._draw_mask(flat)
         # Detached, so that it is a tensor of its own and not a view of `flat`.
@@ -74,7 +108,7 @@ def _range_of(value: Value, hint: Hint) -> tuple[float, float]:
     if "int" in value.dtype:
         return 0, min(_index_limit(value, hint), torch.iinfo(getattr(torch, value.dtype)).max)
     if any(user.name in _NEED_POSITIVE for user in value.users):
-        return 0.1, 0.9
+        return _INSIDE_UNIT
     # Weights are scaled as initialisers scale them, or deep chains overflow and time the wrong arithmetic.
     fan_in = hint(math.prod(value.shape[1:])) if value.is_parameter else 1
     reach = 1.5 / math.sqrt(max(fan_in, 1))

@@ -22,11 +22,13 @@ from torchtidy.errors import TorchtidyError, one_line
 from torchtidy.estimate.agreement import Disagreement, agreement
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import apply_pass, harness_of, module_of
+from torchtidy.estimate.vetting import SizeLimit, vet
 from torchtidy.fx.base import Case
 from torchtidy.fx.registry import select_passes
 from torchtidy.measure.footprint import footprint
 from torchtidy.measure.harness import Harness
 from torchtidy.measure.paired import Timer, compare
+from torchtidy.measure.rehearsal import Function, InvalidStandIns, rehearse, rehearsing, with_valid_stand_ins
 from torchtidy.measure.sandbox import sandbox
 from torchtidy.measure.timers import hardware_name, timer_for
 from torchtidy.measure.trial import CannotReplay
@@ -59,7 +61,7 @@ def bench(
             _Job(each.name, case.name, partial(_traced, case)) for each in chosen for case in each.cases()
         ]
     else:
-        jobs = list(_finding_jobs(os.fspath(shapes), [each.name for each in chosen]))
+        jobs = list(_finding_jobs(os.fspath(shapes), [each.name for each in chosen], where))
     with sandbox(where):
         progress = tqdm(jobs, "torchtidy: benchmarks", unit="case", leave=False, delay=1, disable=None)
         results = [_result(job, where, compile) for job in progress]
@@ -82,11 +84,11 @@ def _usable(device: str) -> str:
     return str(where)
 
 
-def _finding_jobs(shapes: str, names: Sequence[str]) -> Iterator[_Job]:
+def _finding_jobs(shapes: str, names: Sequence[str], device: str) -> Iterator[_Job]:
     if not (shapes.endswith(".json") or os.path.exists(shapes)):
         if len(names) != 1:
             raise TorchtidyError("name the one pass that these shapes are for")
-        yield _Job(names[0], "your shapes", partial(_recorded, Recipe.decode(shapes)))
+        yield _Job(names[0], "your shapes", _vetted(shapes, device))
         return
     if not os.path.exists(shapes):
         raise TorchtidyError(f"{shapes} does not exist: give the report of the run, saved as .json")
@@ -100,12 +102,24 @@ def _finding_jobs(shapes: str, names: Sequence[str]) -> Iterator[_Job]:
         )
     for finding in findings:
         place = f"{os.path.basename(finding.file)}:{finding.line}" if finding.file else finding.pattern
-        recipe = Recipe.decode(finding.subgraph or "")
-        yield _Job(finding.fix_pass or "", place, partial(_recorded, recipe))
+        yield _Job(finding.fix_pass or "", place, _vetted(finding.subgraph or "", device))
+
+
+def _vetted(token: str, device: str) -> Callable[[str], tuple[fx.GraphModule, Harness]]:
+    recipe = Recipe.decode(token)
+    vet(recipe, device)
+    return partial(_recorded, recipe)
 
 
 def _recorded(recipe: Recipe, device: str) -> tuple[fx.GraphModule, Harness]:
-    return module_of(recipe, device), harness_of(recipe, device)
+    try:
+        module, harness = module_of(recipe, device), harness_of(recipe, device)
+        if device != "meta":
+            with rehearsing(device), SizeLimit(device):
+                harness.callable(module.forward, backward=False)()
+    except (TypeError, OverflowError) as error:
+        raise TorchtidyError(f"these shapes are damaged: {one_line(error)}") from None
+    return module, harness
 
 
 def _traced(case: Case, device: str) -> tuple[fx.GraphModule, Harness]:
@@ -125,11 +139,13 @@ def _traced(case: Case, device: str) -> tuple[fx.GraphModule, Harness]:
 def _result(job: _Job, device: str, with_inductor: bool) -> CaseResult:
     result = CaseResult(pass_name=job.pass_name, case=job.case)
     try:
-        _fill(result, *job.prepare(device), with_inductor)
+        with_valid_stand_ins(lambda: _fill(result, *job.prepare(device), with_inductor))
         if result.rewritten is None and result.note is None:
             result.note = _on_a_second_device(job) or f"not applied: nothing to rewrite on {device}"
     except Disagreement as problem:
         result.check, result.note = "failed", str(problem)
+    except InvalidStandIns as problem:
+        result.note = f"not run: {problem}"
     except (CannotReplay, RuntimeError, AttributeError, LookupError) as error:
         result.check, result.note = "failed", one_line(error)
     return result
@@ -156,21 +172,24 @@ def _fill(result: CaseResult, module: fx.GraphModule, harness: Harness, with_ind
         modules.append(rewritten.graph_module)
     elif rewritten.declined:
         result.note = f"not applied: {rewritten.declined[0].detail}"
-    sides = _sides(modules, harness)
+    safely = rehearse([harness.callable(each.forward) for each in modules], harness.device)
+    sides = _sides(modules, harness, safely)
     result.eager, result.rewritten = sides[0], sides[1] if rewritten.modified else None
     if with_inductor:
         timer = timer_for(harness.device, cold_cache=True)
         compiled = [harness.callable(torch.compile(each.forward, dynamic=False)) for each in modules]
-        comparison = compare(compiled, timer, _TIMING_S)
+        comparison = compare([*map(safely, compiled)], timer, _TIMING_S)
         for position, side in enumerate(sides):
             side.inductor_s = comparison.time(position).median
 
 
-def _sides(modules: list[fx.GraphModule], harness: Harness) -> list[Side]:
+def _sides(
+    modules: list[fx.GraphModule], harness: Harness, safely: Callable[[Function], Function]
+) -> list[Side]:
     timer = timer_for(harness.device, cold_cache=True)
-    whole = [harness.callable(module.forward) for module in modules]
+    whole = [safely(harness.callable(module.forward)) for module in modules]
     forward = (
-        [harness.callable(module.forward, backward=False) for module in modules]
+        [safely(harness.callable(module.forward, backward=False)) for module in modules]
         if harness.has_backward
         else []
     )

@@ -30,7 +30,7 @@ def load(path: str | os.PathLike[str]) -> Summary:
     data = _read_json(Path(path))
     _check_version(path, data)
     try:
-        return validated(msgspec.convert(data, Summary))
+        return validated(msgspec.convert(data, Summary, strict=False))
     except (msgspec.ValidationError, ValueError) as error:
         raise TorchtidyError(f"{path} is a damaged report: {error}") from None
 
@@ -72,7 +72,7 @@ def _check_version(path: str | os.PathLike[str], data: Any) -> None:
     if "runs" in keys:
         raise TorchtidyError(f"{path} is SARIF, which cannot be loaded: save the report as .json")
     version = data.get("schema_version") if keys else None
-    if type(version) is not int or version < 1:
+    if not isinstance(version, (int, float)) or isinstance(version, bool) or version < 1:
         raise TorchtidyError(f"{path} is not a torchtidy report: it has no valid schema_version")
     if version > SCHEMA_VERSION:
         raise TorchtidyError(
