@@ -40,13 +40,15 @@ class ConvBiasBeforeNorm(Pattern):
     nn.Sequential(nn.Conv2d(64, 64, 3, bias=False), nn.BatchNorm2d(64))
     ```
 
-    To go on from a checkpoint that has the bias, subtract it from the norm's `running_mean` and drop its key.
+    A layer without a bias draws fewer random numbers, so the layers after it start from other weights. To
+    keep a run as it is, or to go on from a checkpoint, subtract the bias from the norm's `running_mean` in
+    the finished model and then set it to `None`.
     A bias that also reaches something else, such as a skip connection, is needed.
     """
 
     slug = "conv-bias-before-norm"
     title = "Bias that batch norm cancels"
-    safety = "close"
+    safety = "changes-training"
 
     def check(self, run: Run) -> Iterator[Match]:
         yield from _in_trace(run) if run.graph is None else _in_dataflow(run, run.graph)

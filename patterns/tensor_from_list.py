@@ -59,6 +59,16 @@ class Conversion:
         return _NUMPY_TYPES.get(next(iter(self.lift.dtypes), ""), "float32")
 
     @property
+    def keeps_dtype(self) -> bool:
+        """Whether the advice is known to give the same dtype."""
+        made = self.lift.dtypes[:1]
+        return (
+            all(read.dtypes[:1] == made for read in self.reads)
+            if self.reads
+            else set(made) <= set(_NUMPY_TYPES)
+        )
+
+    @property
     def join(self) -> str:
         """The function that makes the same tensor of a list of tensors, each of which holds one number."""
         return "cat" if [len(shape) for shape in self.reads[0].shapes] == [1] else "stack"
@@ -126,6 +136,10 @@ class TensorFromList(Rule[list[Conversion]]):
             evidence="likely" if run.graph is None else "proven",
             modelled_s=filling_s,
             basis="the time between allocating the tensor and having filled it",
+        ).with_caveats(
+            None
+            if all(each.keeps_dtype for each in found)
+            else "Convert the result to the dtype that it has now."
         )
 
     def trial(self, found: list[Conversion], run: Run) -> Trial:

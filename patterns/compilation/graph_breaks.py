@@ -10,6 +10,7 @@ from torchtidy.graph.ops import Graph
 from torchtidy.model.facts import GraphBreak
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules import caveats
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Frame, Site
@@ -100,7 +101,7 @@ class GraphBreaks(Pattern):
                 evidence="proven" if breaks else "likely",
                 modelled_s=saving_s,
                 basis="checking guards and entering the extra regions; fusion across the breaks comes on top",
-            )
+            ).with_caveats(caveats.of_compiling(run))
 
 
 def _breaks_in_this_run(run: Run) -> list[GraphBreak]:

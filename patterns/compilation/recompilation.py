@@ -7,6 +7,7 @@ from torchtidy.costs.timeline import critical_s
 from torchtidy.model.facts import Compilation, Facts
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules import caveats
 from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Site, is_framework
 from torchtidy.trace.trace import Event
@@ -78,7 +79,8 @@ class Recompilation(Pattern):
     def check(self, run: Run) -> Iterator[Match]:
         events = run.trace.events(run.trace.host.outermost(run.trace.host.matching(_COMPILE)))
         if run.facts is not None:
-            yield from (_live_match(run.facts, again, events) for again in _repeated(run.facts))
+            for again in _repeated(run.facts):
+                yield _live_match(run.facts, again, events).with_caveats(caveats.of_compiling(run))
             return
         late = [event for event in events if event.step]
         if len({event.step for event in late}) >= _FEWEST_STEADY_STEPS:
@@ -88,7 +90,7 @@ class Recompilation(Pattern):
                 events=late,
                 modelled_s=critical_s(run, late),
                 basis=_BASIS,
-            )
+            ).with_caveats(caveats.of_compiling(run))
 
 
 def _repeated(facts: Facts) -> list[list[Compilation]]:

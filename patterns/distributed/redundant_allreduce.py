@@ -17,6 +17,8 @@ from torchtidy.trace.trace import Event
 
 _BUCKET_COPY = r"^torch(?:::|\.)distributed.*reducer::"
 
+_CLIPPING = r"^aten::_foreach_(?:norm|clamp)"
+_CLIPS = "Gradients are clipped between the passes, and each rank would then clip its own."
 _FIX = """\
 for index, batch in enumerate(micro_batches):
     is_last = index == len(micro_batches) - 1
@@ -89,7 +91,7 @@ class RedundantAllreduce(Pattern):
             site=device.site_of_wrapper_call(run, forward),
             count=device.per_step(run, len(wasted)),
             **saving.estimate("the part of those all-reduces that no compute hides, and their bucket copies"),
-        )
+        ).with_caveats(_CLIPS if (in_wasted & host.matching(_CLIPPING)).any() else None)
 
 
 def _backward_passes(run: Run, calls: Mask, forward_starts: Column) -> list[Column]:

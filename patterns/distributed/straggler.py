@@ -55,6 +55,7 @@ class Straggler(JobPattern):
 
     slug = "straggler"
     title = "Ranks wait for a straggler"
+    safety = "changes-training"  # other batches, workers or work on a rank
 
     def compare(self, job: Job) -> Iterator[Finding]:
         if not job.waits.step_count:

@@ -6,6 +6,7 @@ from torchtidy.costs import device
 from torchtidy.costs.timeline import removing, saving_s
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules import caveats
 from torchtidy.rules.pattern import Pattern
 from torchtidy.safety import Safety
 from torchtidy.trace import vocabulary
@@ -87,4 +88,4 @@ class AllocatorChurn(Pattern):
             count=device.per_step(run, len(calls)),
             modelled_s=saving_s(run, removing(run, calls, device=0)),
             basis="the calls and their waits go, and the device's work stays",
-        )
+        ).with_caveats(caveats.rounding_in(run) if fix is _RETUNING else None)

@@ -8,8 +8,9 @@ from torchtidy.costs.timeline import Change, removing, saving_s
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
-from torchtidy.safety import Safety
+from torchtidy.safety import SAFEST_FIRST, Safety
 from torchtidy.source.places import Site
+from torchtidy.source.statements import place_of
 from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import RUNTIME, Column, Mask
 from torchtidy.trace.intervals import Intervals
@@ -37,10 +38,12 @@ _BRANCH = _Kind(
     "an `if` on a device tensor",
     "x = torch.where(condition, a, b)  # choose on the device\n"
     "failed = failed | x.isnan().any()  # or gather a check there, and read it every 100 steps",
+    "changes-training",  # both branches then run, with their random draws and their NaN gradients
 )
 _ITEM = _Kind(
     "`.item()`",
     "total += loss.detach()  # stays on the device\nif step % 100 == 0:\n    print(total.item())",
+    "close",  # Python added in float64
 )
 _MASK = _Kind(
     "indexing with a boolean mask",
@@ -53,6 +56,7 @@ _SIZE = _Kind(
     "# Keep a fixed shape and mask it, or say the size, or do this on the CPU before the copy.\n"
     "indices = torch.nonzero_static(mask, size=limit)\n"
     "repeated = x.repeat_interleave(counts, output_size=total)",
+    "changes-training",  # a fixed size pads or cuts
 )
 _DOWNLOAD = _Kind(
     "a blocking copy to the host (`.cpu()`, `.tolist()`)",
@@ -72,6 +76,9 @@ _INSIDE_OP = _Kind(
     "a check inside an op",
     "# Move it out of the step, or use a form that does not check.\n"
     "factor, info = torch.linalg.cholesky_ex(matrix)",
+)
+_UNORDERED = (
+    "Keep a wait before pinned memory is read or filled again, and between streams that share tensors."
 )
 _WAIT_MOVES = (
     "\n# Give every .to(device) non_blocking=True, and drop any synchronize(), or the wait only moves there."
@@ -149,14 +156,26 @@ class HostSync(Pattern):
                 message=f"The host waits at {' and at '.join(kind.what for kind in named)}, "
                 "and the device then runs dry.",
                 fix="\n".join(kind.fix for kind in named) + note,
-                safety="close" if any(kind.safety == "close" for kind in named) else "exact",
+                safety=max((kind.safety for kind in named), key=SAFEST_FIRST.index),
                 events=run.trace.events(rows[members]),
                 site=site,
                 count=device.per_step(run, np.count_nonzero(~is_second[rows[members]])),
                 modelled_s=saving * idle_ns[members].sum() / idle_ns.sum(),
                 basis="the idle time after the sync, and not the wait itself"
                 + ("; the other syncs have to go too" if len(places) > 1 else ""),
+            ).with_caveats(
+                _UNORDERED
+                if (note or {_UPLOAD, _EXPLICIT} & set(named)) and _may_rely_on_waits(run)
+                else None
             )
+
+
+def _may_rely_on_waits(run: Run) -> bool:
+    """Kernels on one stream run in order, and so do copies of pageable memory. Nothing else does."""
+    kernels = run.timeline.kernels
+    own_uploads = kernels.uploads & ~run.trace.host.matching(vocabulary.LOADER).any()
+    streams = np.unique(run.trace.device.stream[kernels.compute])
+    return len(streams) > 1 or bool(((own_uploads | kernels.downloads) & ~kernels.pageable).any())
 
 
 def _saving(run: Run, gone: Change, spare: Mask, explained: Mask, most_s: float) -> tuple[float, str]:
@@ -246,7 +265,7 @@ def _by_place(run: Run, rows: Column, kinds: list[_Kind], idle_ns: Column) -> li
         key = first_of_kind.get(kind)
         if key is None or rank < _MOST_LOCATED:
             site = device.site_or_annotation(run, rows[position])
-            key = site.statement or (kind, site.module)
+            key = place_of(site) or (kind, site.module)
             places.setdefault(key, (site, []))
             first_of_kind.setdefault(kind, key)
         places[key][1].append(position)

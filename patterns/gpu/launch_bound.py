@@ -6,6 +6,7 @@ from torchtidy.costs import device
 from torchtidy.costs.timeline import Change, removing, saving_s
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules import caveats
 from torchtidy.rules.pattern import Pattern
 from torchtidy.trace import vocabulary
 from torchtidy.trace.intervals import Intervals
@@ -89,12 +90,10 @@ class LaunchBound(Pattern):
         ops = kernels.launchers(eager)
         ops = ops[timeline.steady_host[ops]]
         is_compiled = kernels.launched_by(host.matching(vocabulary.COMPILED))[eager].mean() > 0.5
-        draws = host.matching(r"^aten::(?:native_dropout|_fused_dropout|bernoulli_?|normal_|uniform_)$")
         yield Match(
             message=f"Kernels take a median of {typical_ns / 1e3:.1f} µs, "
             f"and the device waits for the next launch {timeline.share(gaps):.0%} of the time.",
             fix=_ADD_GRAPHS if is_compiled else _COMPILE,
-            safety="changes-training" if not is_compiled and (draws & timeline.steady_host).any() else None,
             events=run.trace.events(ops),
             site=device.in_own_code(device.typical_site(run, ops)),
             count=count,
@@ -102,4 +101,4 @@ class LaunchBound(Pattern):
             net=True,
             basis=f"assuming that {_REMOVABLE_SHARE:.0%} of the host's time around the launches goes"
             + ("" if run.unprofiled_steps_s else "; some of that time is the profiler's own"),
-        )
+        ).with_caveats(None if is_compiled else caveats.of_compiling(run))

@@ -51,7 +51,7 @@ class LayoutConversion(Pattern):
 
     slug = "layout-conversion"
     title = "Layout transposes around convolutions"
-    safety = "close"
+    safety = "changes-training"  # other kernels in half precision or TF32, and dropout masks other elements
 
     def check(self, run: Run) -> Iterator[Match]:
         if not device.uses_device(run):

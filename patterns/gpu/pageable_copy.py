@@ -73,11 +73,13 @@ class PageableCopy(Pattern):
         ops = kernels.launchers(large | (batch & (copies.bytes < _LARGE_BYTES)))
         fastest_ns = copies.bytes / timeline.gpu.pinned_bytes_per_ns
         shares = np.clip(1 - fastest_ns / np.maximum(copies.duration, 1), 0, 1) * large
+        has_loader = host.matching(vocabulary.LOADER).any()
         size, rate = copies.bytes[large].sum(), timeline.gpu.pinned_bytes_per_ns
         yield Match(
             message=f"{device.per_step(run, size) / 2**20:,.1f} MiB go to the device from pageable memory, "
             f"at {size / max(copies.duration[large].sum(), 1):.1f} GB/s.",
-            fix=_PIN_LOADER if host.matching(vocabulary.LOADER).any() else _PIN_BUFFER,
+            fix=_PIN_LOADER if has_loader else _PIN_BUFFER,
+            safety="exact" if has_loader else "changes-training",  # nothing guards the buffer
             events=run.trace.events(ops),
             site=device.site_of_kernels(run, large),
             count=device.per_step(run, np.count_nonzero(large)),

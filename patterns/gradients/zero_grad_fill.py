@@ -76,17 +76,15 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
         if not nodes:
             continue
         idle = len(targets) - len(added_to)
-        caveat = (
-            f"\n# {idle} of them got no new gradient, and the optimizer would skip those." if idle else ""
-        )
         yield Match(
             message=f"{len(targets)} gradients are filled with zeros, which backward then adds to.",
-            fix=_FIX + caveat,
+            fix=_FIX,
             ops=ops,
             events=[add for node in nodes for row in node.events for add in _additions(run.trace.event(row))],
-            safety="changes-training" if idle else "exact",
             trial=partial(_trial, added_to),
             basis=_BASIS,
+        ).with_caveats(
+            f"{idle} of them got no new gradient, and the optimizer would skip those." if idle else None
         )
 
 
@@ -114,7 +112,9 @@ def _in_trace(run: Run) -> Iterator[Match]:
     additions = run.trace.events(
         host.named("aten::add_") & host.within(host.named("torch::autograd::AccumulateGrad"))
     )
-    if not host.named("aten::_foreach_zero_").any():
+    is_counted = not host.named("aten::_foreach_zero_").any()
+    are_all_added_to = is_counted and len(additions) >= fills.sum() and not len(additions) % fills.sum()
+    if is_counted:
         # With gradient accumulation, only the first addition after each fill goes away.
         additions = additions[:: max(1, round(len(additions) / int(fills.sum())))]
     events = [*calls, *additions]
@@ -126,6 +126,8 @@ def _in_trace(run: Run) -> Iterator[Match]:
             count=len(calls) / run.step_count,
             modelled_s=saving_s,
             basis=_BASIS,
+        ).with_caveats(
+            None if are_all_added_to else "The optimizer would skip any parameter that gets no new gradient."
         )
 
 

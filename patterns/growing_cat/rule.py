@@ -12,7 +12,7 @@ from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import describe, is_view
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules import Case, Declined, Rule, Trial
+from torchtidy.rules import Case, Declined, Rule, Trial, caveats
 
 from .matcher import Growth, PieceView, find_growth
 
@@ -80,7 +80,7 @@ class GrowingCat(Rule[Growth]):
                 ops=[op],
                 evidence="likely",
                 unreachable="the tensor grows from one step to the next",
-            )
+            ).with_caveats(_reused_piece(growth, run.dataflow()))
         last, copied = growth.joins[-1], sum(join.output.numel for join in growth.joins)
         times = copied / max(growth.result.numel, 1)
         match = Match(
@@ -107,7 +107,14 @@ class GrowingCat(Rule[Growth]):
             match.fix = match.fix.replace("pieces.append(piece)", "pieces.insert(0, piece)")
         if growth.piece_views:
             match.fix += "\n# In the loop, read the newest piece from the list."
-        return match
+        if growth.form == "read":
+            match.safety = "close"  # readers take a slice with other strides, and may sum in another order
+            return match.with_caveats(caveats.rounding_of([growth.result]))
+        if growth.form == "rejoined":
+            return match
+        reordered = _with_reordered_gradients(growth)
+        match.safety = "close" if reordered else "exact"
+        return match.with_caveats(_reused_piece(growth, run.dataflow()), caveats.rounding_of(reordered))
 
     def trial(self, growth: Growth, run: Run) -> Trial | None:
         from torchtidy.estimate.removal import removal_trial
@@ -153,9 +160,8 @@ class GrowingCat(Rule[Growth]):
         edit.before(growth.joins[-1])
         for piece, join in pieces:
             edit.require_unchanged(piece, join)
-            # Its gradients arrive in another order, which shows in a sum of three.
-            if piece.requires_grad and (growth.piece_views or _uses(piece) > 2):
-                require_close_sums(edit, [piece])
+        if reordered := _with_reordered_gradients(growth):
+            require_close_sums(edit, reordered)
         (joined,) = edit.repeat(growth.joins[-1], tensors=[piece for piece, _ in pieces])
         edit.replace(growth.result, joined)
 
@@ -171,6 +177,30 @@ def _is_avoidable_loop(growth: Growth) -> bool:
     lines = {join.site.statement for join in growth.joins}
     is_loop = len(growth.joins) >= _FEWEST_JOINS and len(lines) < len(growth.joins)
     return is_loop and (growth.form != "read" or _fits_a_buffer(growth))
+
+
+def _reused_piece(growth: Growth, graph: Graph) -> str | None:
+    if growth.form == "across steps":
+        (join,) = growth.joins
+        history = max(join.inputs, key=lambda part: part.numel)
+        # What the step did not make may be a buffer that is filled out of sight.
+        is_reused = any(
+            graph.aliases(part)[0].producer is None or caveats.may_be_written(graph, part, join)
+            for part in join.inputs
+            if part is not history
+        )
+    else:
+        last = growth.joins[-1]
+        is_reused = any(caveats.may_be_written(graph, piece, join, last) for piece, join in growth.pieces())
+    return (
+        "A piece's memory may be written again before the join: append piece.clone()." if is_reused else None
+    )
+
+
+def _with_reordered_gradients(growth: Growth) -> list[Value]:
+    """The pieces whose gradients would arrive in another order, which shows in a sum of three."""
+    has_views = bool(growth.piece_views)
+    return [piece for piece, _ in growth.pieces() if piece.requires_grad and (has_views or _uses(piece) > 2)]
 
 
 def _call(join: Op, pieces: str) -> str:

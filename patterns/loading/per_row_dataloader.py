@@ -7,6 +7,7 @@ from torchtidy.measure.trial import CannotReplay, Trial
 from torchtidy.model.facts import Loader
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules import caveats
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 
@@ -16,7 +17,9 @@ from .waits import Wait, draws_random_numbers, loader_waits
 _SHARE_SAVED = 0.9
 _LEAST_WAIT_WITH_WORKERS = 0.1  # of a step
 _BATCHES_TIMED = 4
-_BY_INDEX = "loader = DataLoader(dataset, sampler=loader.batch_sampler, batch_size=None)"
+_BY_INDEX = (
+    "loader = DataLoader(dataset, sampler=loader.batch_sampler, batch_size=None, generator=loader.generator)"
+)
 
 
 class PerRowDataLoader(Pattern):
@@ -70,7 +73,24 @@ class PerRowDataLoader(Pattern):
                 trial=partial(_trial, wait) if loader is not None and not loader.workers else None,
                 modelled_s=saving_s,
                 basis="the wait for batches, less a tenth for taking each with one index",
-            )
+            ).with_caveats(*_caveats(run, loader))
+
+
+def _caveats(run: Run, loader: Loader | None) -> Iterator[str]:
+    if loader is None or not (loader.is_tensor_dataset or loader.takes_plain_rows):
+        yield "Check that row i of the columns is sample i: __getitem__ may shift, cut or combine rows."
+    if loader is None:
+        return
+    if _may_be_split(run, loader):
+        graph = run.dataflow()
+        shapes = {tensor.shape for tensor in loader.batch}
+        stacked = [op.output for op in graph.named("stack") if op.phase == "loader"]
+        # A worker's batch is an input of the step.
+        batches = stacked or [v for v in graph.inputs if v.shape in shapes and not v.is_parameter]
+        if any(caveats.may_be_written(graph, batch, batch.producer) for batch in batches):
+            yield "The step may change a batch in place, which would now change the dataset: clone it first."
+    elif loader.persistent_workers:
+        yield "Without persistent workers the loader draws a seed in each epoch, which shifts later draws."
 
 
 def _may_be_split(run: Run, loader: Loader) -> bool:

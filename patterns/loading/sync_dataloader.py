@@ -105,8 +105,8 @@ def _best_workers(run: Run, wait: Wait, loader: Loader) -> tuple[int, float]:
 
 
 def _is_repeatable(run: Run, loader: Loader | None) -> bool:
-    """Workers that last change which random numbers are drawn, so it is only where none are."""
-    if loader is None or loader.draws_random or loader.is_iterable:
+    """Lasting workers draw other random numbers, and miss changes to the dataset: there must be none."""
+    if loader is None or loader.draws_random or loader.is_iterable or loader.keeps_state:
         return False
     return loader.is_sequential and not draws_random_numbers(run)
 

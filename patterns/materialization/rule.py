@@ -9,7 +9,7 @@ from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import describe, operand
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules import Case, Declined, Rule
+from torchtidy.rules import Case, Declined, Rule, caveats
 
 from .copies import PRODUCTS, Copies, Copy, find_copies
 from .diagonals import Diagonal, find_diagonals
@@ -69,8 +69,11 @@ class NeedlessMaterialization(Rule[Copies | Diagonal | OneHot]):
 
     def describe(self, found: Copies | Diagonal | OneHot, run: Run) -> Match:
         if isinstance(found, Copies):
-            return _of_copies(found)
-        return _of_diagonal(found) if isinstance(found, Diagonal) else _of_one_hot(found)
+            match = _of_copies(found)
+        else:
+            match = _of_diagonal(found) if isinstance(found, Diagonal) else _of_one_hot(found)
+        summed = [op.output for op in found.ops if _reorders_sums(found)]
+        return match.with_caveats(_changed_source(found, run.dataflow()), caveats.rounding_of(summed))
 
     def rewrite(self, found: Copies | Diagonal | OneHot, edit: Editor) -> None:
         """Does without large tensors that hold only copies or zeros.
@@ -92,9 +95,7 @@ class NeedlessMaterialization(Rule[Copies | Diagonal | OneHot]):
           rewrite measures no faster.
         - Sums of half-precision numbers would round differently.
         """
-        has_gradients = any(op.output.requires_grad for op in found.ops)
-        sums = isinstance(found, OneHot) and any(use.form != "rows" for use in found.uses)
-        if has_gradients or sums:
+        if _reorders_sums(found):
             require_close_sums(edit, (op.output for op in found.ops))
         elif not isinstance(found, Copies):
             edit.inexact()
@@ -114,6 +115,26 @@ class NeedlessMaterialization(Rule[Copies | Diagonal | OneHot]):
             Case("one-hot of 64×16", _look_up, ((64, 16), (16, 8))),
             Case("one-hot of 2048×1024", _look_up, ((2048, 1), (1024, 64))),
         ]
+
+
+def _reorders_sums(found: Copies | Diagonal | OneHot) -> bool:
+    sums = isinstance(found, OneHot) and any(use.form != "rows" for use in found.uses)
+    return sums or any(op.output.requires_grad for op in found.ops)
+
+
+def _changed_source(found: Copies | Diagonal | OneHot, graph: Graph) -> str | None:
+    if isinstance(found, Copies):
+        sources = [copy.source for copy in found.copies]
+    else:
+        sources = list(filter(None, [found.entries if isinstance(found, Diagonal) else found.index]))
+    last = max(found.ops, key=lambda op: op.index)
+    for source in sources:
+        reading = next(op for op in found.ops if source in op.inputs)
+        # Backward reads it too, where it read the copy.
+        until = max(last.backward or [last], key=lambda op: op.index)
+        if graph.writers(source, reading, until) or last in graph.writers(source):
+            return "The source is changed in place while it is still needed: clone it first."
+    return None
 
 
 def _of_copies(found: Copies) -> Match:
@@ -169,6 +190,12 @@ def _of_one_hot(found: OneHot) -> Match:
         ops=found.ops,
         site=found.building[-1].site,
         evidence="proven" if found.is_certain else "likely",
+    ).with_caveats(
+        None if found.is_certain else "That holds only if the number that is put in is 1.",
+        "The entries are -1, so negate the result." if found.is_negated else None,
+        "An index outside the classes gave zeros, and now needs a mask."
+        if found.outside == "misses"
+        else None,
     )
 
 

@@ -1,5 +1,6 @@
 """Loops that do the same small computation for each parameter or gradient in turn."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +33,58 @@ class ParameterLoop:
     ops: list[Op]
     tensors: list[Value]  # the parameter or gradient of each iteration
     reads_gradients: bool
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the loop is known to compute just what the usual call for its purpose does."""
+        if self.purpose in ("clip-norm", "clip-each"):
+            orders = (op.args.get("ord", op.args.get("p")) for op in self.ops if "norm" in op.name)
+            return all(order in (None, 2, "fro") for order in orders) and not any(
+                op.name == "abs" for op in self.ops
+            )
+        if self.purpose == "clip-value":
+            limits = [(op.args.get("min"), op.args.get("max")) for op in self.ops if base_name(op) in _CLAMPS]
+            return all(isinstance(high, (int, float)) and low == -high for low, high in limits)
+        if self.purpose in ("average", "descent"):
+            return all(_is_usual(self.purpose, body) for body in iterations(self.ops))
+        return True
+
+
+def _is_usual(purpose: Purpose, body: list[Op]) -> bool:
+    """An average's two factors add up to one, and a descent leaves the parameter's own at one."""
+    factors = _factors(body)
+    if factors is None:
+        return False
+    return math.isclose(sum(factors.values()), 1) if purpose == "average" else 1 in factors.values()
+
+
+def _factors(body: list[Op]) -> dict[int, float] | None:
+    """The last result as a sum of the tensors that went in, by storage. None where a number is unknown."""
+    sums: dict[int, dict[int, float]] = {}
+    result: dict[int, float] = {}
+    for op in body:
+        name, args = base_name(op), op.args
+        number = args.get({"mul": "other", "lerp": "weight"}.get(name, "alpha"), 1)
+        tensors = [value for value in op.inputs if value.ndim]
+        if name == "mul" and isinstance(number, Value):
+            number = args["self"]
+        if not isinstance(number, (int, float)) or len(tensors) != (
+            1 if name == "mul" or name in _VIEWS else 2
+        ):
+            return None
+        by_name: dict[str, list[float]] = {
+            "mul": [number],
+            "add": [1, number],
+            "sub": [1, -number],
+            "lerp": [1 - number, number],
+            "copy": [0, 1],
+        }
+        result = defaultdict(float)
+        for tensor, scale in zip(tensors, by_name.get(name, [1]), strict=True):
+            for storage, factor in sums.get(tensor.storage, {tensor.storage: 1}).items():
+                result[storage] += scale * factor
+        sums[op.output.storage] = result
+    return result
 
 
 def parameter_loops(graph: Graph) -> list[ParameterLoop]:

@@ -3,7 +3,7 @@ from collections.abc import Callable, Iterable
 from torchtidy.graph.ops import Graph
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules import Rule, Trial
+from torchtidy.rules import Rule, Trial, caveats
 
 from .parameter_loops import ParameterLoop, Purpose, parameter_loops
 
@@ -39,6 +39,7 @@ _ADVICE: dict[Purpose, tuple[str, str]] = {
         "torch._foreach_mul_({tensors}, factor)",
     ),
 }
+_UNCHECKED = "Check that this is the formula of your loop: its numbers differ, or were not recorded."
 _FOR_AVERAGED_MODEL = (
     "from torch.optim import swa_utils\n"
     "function = swa_utils.get_ema_multi_avg_fn(decay)  # for an equal average, get_swa_multi_avg_fn()\n"
@@ -88,6 +89,9 @@ class PerParameterLoop(Rule[ParameterLoop]):
             message=f"A loop {action} {len(loop.tensors)} {kind} one by one, in {len(loop.ops):,} ops.",
             fix=fix.format(tensors="[p.grad for p in params]" if kind == "gradients" else "params"),
             ops=loop.ops,
+        ).with_caveats(
+            None if loop.is_checked else _UNCHECKED,
+            caveats.rounding_of(loop.tensors if loop.purpose != "copy" else ()),
         )
 
     def trial(self, loop: ParameterLoop, run: Run) -> Trial:

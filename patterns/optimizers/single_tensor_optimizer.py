@@ -11,6 +11,7 @@ from torchtidy.costs.timeline import critical_s
 from torchtidy.costs.work import Work
 from torchtidy.graph.gradients import parameter_ids
 from torchtidy.graph.ops import Op
+from torchtidy.graph.regions import HALF_PRECISION
 from torchtidy.measure.trial import CannotReplay, Trial
 from torchtidy.model.facts import Optimizer
 from torchtidy.model.match import Match
@@ -30,6 +31,7 @@ _HAVE_FUSED = frozenset({"Adam", "AdamW", "SGD"})
 _HAVE_FOREACH = frozenset(
     {"ASGD", "Adadelta", "Adafactor", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"}
 )
+_HALF_TYPES = frozenset({"c10::Half", "c10::BFloat16"})
 _FEWEST_PARAMETERS = 4
 _HOST_SHARE_SAVED = 0.8  # gathering the lists of tensors remains
 # On a CPU, foreach ops loop in C++. That saves a call for each op, and keeps every temporary alive at once.
@@ -202,6 +204,14 @@ def _match(run: Run, updates: list[_Update], owner: Optimizer | None, option: st
         site=run.site_of(last.first_op),
         count=len(updates) / run.step_count,
         evidence="proven" if owner else "likely",
+    )
+    is_half = (
+        any(p.dtype in HALF_PRECISION for p in owner.parameters)
+        if owner
+        else _HALF_TYPES & set(last.first_op.dtypes)
+    )
+    match.with_caveats(
+        "One pass rounds half-precision weights differently." if is_half and option == "fused" else None
     )
     if owner is not None and option and owner.stock:
         match.trial = partial(_setting_trial, owner, option, _recorded_ops(run, last))

@@ -54,6 +54,18 @@ def number_may_change(kind: str, site: Site) -> bool:
     return False
 
 
+def arguments_may_change(name: str, site: Site) -> bool:
+    """Whether a call such as `torch.full(size, rate)` is given anything that the source shows to change."""
+    statement = statement_at(site.statement)
+    calls = statement.calls(name) if statement else []
+    given = [
+        part
+        for call in calls
+        for part in (*call.args, *(k.value for k in call.keywords if k.arg not in _TRAITS))
+    ]
+    return _Reader(site).changes(given, 0)
+
+
 def assigns_fixed_number(site: Site) -> bool:
     """Whether the site is like `mask[i] = True` or `table[i] = math.sin(i)`, and not `batch[i] = token`."""
     reader = _Reader(site)

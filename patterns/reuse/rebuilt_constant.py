@@ -1,13 +1,15 @@
 from collections.abc import Iterator
 
 from torchtidy.graph.families import READS
-from torchtidy.graph.ops import Op, Value
-from torchtidy.graph.regions import describe, is_view
+from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.graph.regions import data_inputs, describe, is_view
 from torchtidy.model.match import Match, Skip
 from torchtidy.model.run import Run
-from torchtidy.rules import Rule, Trial
+from torchtidy.rules import Rule, Trial, caveats
 from torchtidy.source.places import Frame, is_library
+from torchtidy.source.statements import place_of, statement_of
 
+from .changing_numbers import arguments_may_change
 from .constants import Constant, constant_ops, find_constants
 
 
@@ -54,9 +56,9 @@ class RebuiltConstant(Rule[Constant]):
             raise Skip("needs several steps: profile a loop, and call prof.step() after each")
         # A number read from a tensor, as the end of `mask[i, :length]` is, records as if it were fixed.
         fixed = graph.shared(constant_ops)
-        reading = {op.site.statement for op in graph.named(*READS) if op.inputs[0].producer not in fixed}
+        reading = {place_of(op.site) for op in graph.named(*READS) if op.inputs[0].producer not in fixed}
         for constant in find_constants(graph):
-            if any(op.site.statement in reading for op in constant.ops):
+            if any(place_of(op.site) in reading for op in constant.ops):
                 continue
             if all(_is_steady(run, op) for op in constant.ops if not is_view(op)):
                 yield constant
@@ -79,7 +81,7 @@ class RebuiltConstant(Rule[Constant]):
             unreachable="a buffer can change between calls, so the pass keeps nothing made from one"
             if constant.buffers
             else None,
-        )
+        ).with_caveats(*_caveats(constant, run.dataflow()))
 
     def trial(self, constant: Constant, run: Run) -> Trial:
         from torchtidy.estimate.removal import removal_trial
@@ -95,6 +97,32 @@ def _is_steady(run: Run, op: Op) -> bool:
     )
 
 
+def _caveats(constant: Constant, graph: Graph) -> Iterator[str]:
+    if _is_written_later(constant, graph):
+        yield "The step changes it in place, so use a clone() of the kept one."
+    if constant.buffers:
+        yield f"Build it again whenever {_named(constant.buffers[0])} changes, as in load_state_dict."
+    factories = {(op.name, op.site) for op in constant.ops if not data_inputs(op)}
+    is_unread = any(statement_of(site) is None for _, site in factories)
+    if is_unread or any(arguments_may_change(*factory) for factory in factories):
+        yield "Its arguments were the same in the profiled steps. Build it again if they change later."
+
+
+def _is_written_later(constant: Constant, graph: Graph) -> bool:
+    """Whether the step writes to the last result of its statements, which is then no part of the match."""
+    places, members = {place_of(op.site) for op in constant.ops}, set(constant.ops)
+    known = {value for op in constant.ops for value in op.outputs}
+    pending = list(constant.results)
+    for value in pending:  # which grows meanwhile
+        if value.producer not in members and caveats.may_be_written(graph, value, value.producer):
+            return True
+        for user in value.users:
+            if user not in members and known.issuperset(user.inputs) and place_of(user.site) in places:
+                known.update(user.outputs)
+                pending += user.outputs
+    return False
+
+
 def _is_triangular(constant: Constant) -> bool:
     return any(op.name.startswith(("triu", "tril")) for op in constant.ops)
 
@@ -107,7 +135,7 @@ def _fix(constant: Constant, name: str, place: Frame | None) -> str:
     if place and is_library(place.file) and not constant.buffers:
         return "# A library builds it, so let the pass keep it:\nmodel = torchtidy.optimize(model)"
     # The lines go by number, since a report that is shared may not hold their text.
-    frames = [frame for op in constant.ops if not is_view(op) and (frame := op.site.statement)]
+    frames = [frame for op in constant.ops if not is_view(op) and (frame := place_of(op.site))]
     lines = sorted({frame.line for frame in frames if place and frame.file == place.file})
     source = f"  # from line{'s' * (len(lines) > 1)} {', '.join(map(str, lines))}" if lines else ""
     return (

@@ -5,7 +5,7 @@ from torchtidy.graph.ops import Graph, Op
 from torchtidy.graph.regions import describe
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules import Rule, Trial
+from torchtidy.rules import Rule, Trial, caveats
 from torchtidy.source.places import Site
 
 from ..native_ops.matcher import find_kernels
@@ -62,6 +62,7 @@ class RepeatedComputation(Rule[Repeats]):
         times = Counter(repeats.originals.values())[first] + 1
         others = len({repeats.originals[op] for op in work}) - 1
         with_others = f", with {others} more op{'s' * (others > 1)}," if others else ""
+        has_gradients = any(op.output.requires_grad for op in work)
         site = _call_site(repeats, heaviest)
         return Match(
             message=f"`{heaviest.name}` of a {describe(heaviest.inputs[0])} tensor{with_others} "
@@ -70,8 +71,8 @@ class RepeatedComputation(Rule[Repeats]):
             ops=repeats.ops,
             site=site,
             count=times - 1,
-            safety="close" if any(op.output.requires_grad for op in work) else "exact",
-        )
+            safety="close" if has_gradients else "exact",
+        ).with_caveats(caveats.rounding_of(op.output for op in work if has_gradients))
 
     def trial(self, repeats: Repeats, run: Run) -> Trial:
         from torchtidy.estimate.removal import removal_trial

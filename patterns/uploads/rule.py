@@ -37,6 +37,7 @@ _LACKING = {"mps": "float64"}
 _LAUNCH_S = 10e-6
 # Where a model is built or moved.
 _SETTING_UP = frozenset({"_apply", "reset_parameters", "_init_weights", "init_weights"})
+_ROUNDED = "The device may round otherwise, which can change a comparison or a whole number."
 _OTHER_NUMBERS = "  # the device draws other random numbers than the host"
 
 
@@ -104,7 +105,7 @@ class ExtraCudaCopy(Rule[Upload]):
             unreachable="it would change the random stream, so optimize needs allow_random=True"
             if found.is_random
             else None,
-        )
+        ).with_caveats(_ROUNDED if _rounded_into_a_whole_number(found) else None)
 
     def rewrite(self, found: Upload, edit: Editor) -> None:
         """Makes a tensor on the device, instead of making it on the host and copying it over.
@@ -189,13 +190,14 @@ def _likely(run: Run) -> Iterator[Match]:
         stems = [name_of(event).removesuffix("_") for event in events]
         is_random = any(stem in uploads.DRAWS | uploads.REDRAWS for stem in stems)
         launches = sum(stem not in uploads.VIEWS | uploads.BLANKS for stem in stems) - len(chains)
+        may_round = any(stem in uploads.CURVES or stem == "div" for stem in stems)
         factory = name_of(chains[0][0])
         yield Match(
             message=f"A tensor is made on the host by `{factory}`, and then copied to the device.",
             fix=_fix(factory, is_random),
             events=events,
             count=device.per_step(run, len(chains)),
-            safety="changes-training" if is_random else "close" if factory in uploads.CURVES else "exact",
+            safety="changes-training" if is_random else "close" if may_round else "exact",
             modelled_s=max(critical_s(run, events) - device.per_step(run, launches) * _LAUNCH_S, 0.0),
             basis="the host neither fills the tensor nor waits for its copy, and launches a kernel instead",
         )
@@ -222,10 +224,16 @@ def _require_same_values(found: Upload, edit: Editor) -> None:
         if any(op.args.get("generator") is not None for op in found.making):
             raise Declined("its generator belongs to the host")
         edit.inexact()
-    elif (first := next((op for op in found.making if rounds_by_device(op)), None)) is not None:
+    elif any(map(rounds_by_device, found.making)):
         edit.inexact()
-        if any(not op.output.is_floating for op in found.ops if op.index >= first.index):
+        if first := _rounded_into_a_whole_number(found):
             raise Declined(f"the device may round {first.name} otherwise, which could change a whole number")
+
+
+def _rounded_into_a_whole_number(found: Upload) -> Op | None:
+    first = next(filter(rounds_by_device, found.making), None)
+    later = (op for op in found.ops if first and op.index >= first.index)
+    return None if all(op.output.is_floating for op in later) else first
 
 
 def _as_moved(found: Upload, move: Op, twin: Value, edit: Editor) -> Value:

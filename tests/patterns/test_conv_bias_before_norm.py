@@ -85,7 +85,7 @@ def bias_that_is_needed():
 
 @pytest.mark.parametrize("program", programs.slow_ones)
 def test_it_is_found_and_the_advice_holds(program):
-    check_advice(program, SLUG)
+    check_advice(program, SLUG, compare=True)
 
 
 @pytest.mark.parametrize("program", programs.near_misses)

@@ -75,11 +75,14 @@ def found_in(program, slug, steps=6):
     return match
 
 
-def check_advice(program, slug, steps=6):
-    """The pattern is found, goes with the fix, and the fix is as safe as the finding says."""
+def check_advice(program, slug, steps=6, compare=False):
+    """The pattern is found, goes with the fix, and the fix is as safe as the finding says.
+
+    `compare` checks the results even where the label promises nothing.
+    """
     match = found_in(program, slug, steps)
     assert causes_of(built(program, True), slug, steps) == []
-    if match.safety != "changes-training":
+    if compare or match.safety != "changes-training":
         tolerance = {"rtol": 0, "atol": 0} if match.safety == "exact" else {}
         torch.testing.assert_close(_results(program, True), _results(program, False), **tolerance)
     return match

@@ -74,6 +74,8 @@ class Loader:
     is_sequential: bool  # it takes every row, in order
     columns: tuple[Column, ...] = ()  # empty unless a sample is only a row of each of them
     is_tensor_dataset: bool = False  # or a subset of one
+    takes_plain_rows: bool = False  # sample i is row i of each column, and there are as many of both
+    keeps_state: bool = False  # its methods change it
     is_subset: bool = False
     draws_random: bool = False  # from a generator other than torch's global one
     batch: tuple[BatchTensor, ...] = ()  # the first

@@ -44,3 +44,9 @@ class Match:
     net: bool = False  # the saving is what this fix adds once the other findings are fixed
     assumed: Mapping[UnknownNumber, float] = field(default_factory=dict)  # values for replay
     unreachable: str | None = None  # why `optimize` cannot apply the pattern's pass here
+
+    def with_caveats(self, *caveats: str | None) -> Match:
+        """Each caveat says why the fix may change results. It joins the fix, which then changes training."""
+        for caveat in dict.fromkeys(filter(None, caveats)):
+            self.safety, self.fix = "changes-training", f"{self.fix}\n# {caveat}"
+        return self

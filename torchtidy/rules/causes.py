@@ -19,6 +19,7 @@ from torchtidy.rules.discovery import patterns
 from torchtidy.rules.pattern import Pattern
 from torchtidy.rules.settings import Settings
 from torchtidy.rules.suppression import Suppressions
+from torchtidy.safety import SAFEST_FIRST
 from torchtidy.source.places import Site
 from torchtidy.source.statements import place_of
 
@@ -54,13 +55,15 @@ class Cause:
 
     @cached_property
     def lead(self) -> Match:
-        """The match that speaks for the rest: the costliest."""
+        """The match that speaks for the rest: the costliest of those whose fix is least safe."""
         duration = self.run.trace.host.duration
 
         def weight(match: Match) -> float:
             return match.modelled_s or match.bound_s or float(duration[own_rows([match])].sum()) / 1e9
 
-        return max(self.matches, key=weight)
+        return max(
+            self.matches, key=lambda m: (SAFEST_FIRST.index(m.safety or self.pattern.safety), weight(m))
+        )
 
 
 @dataclass

@@ -18,6 +18,7 @@ from torch.utils import data
 
 from torchtidy import compat
 from torchtidy.capture.probes.dataset import columns_of, owns_generator, whole_of
+from torchtidy.capture.probes.dataset_code import keeps_state, may_draw_random, takes_plain_rows
 from torchtidy.model.facts import BatchTensor, Facts, Fetch, Loader
 from torchtidy.source.places import Site, site_from
 
@@ -116,6 +117,7 @@ def _describe(state: compat.LoaderState, batch: Any, site: Site) -> Loader:
     batching = state.index_sampler if isinstance(state.index_sampler, data.BatchSampler) else None
     whole = whole_of(state.dataset)
     collates_rows = batching is not None and state.collate is data.default_collate
+    columns = columns_of(whole) if collates_rows else ()
     return Loader(
         site=site,
         dataset=type(whole).__name__,
@@ -126,10 +128,13 @@ def _describe(state: compat.LoaderState, batch: Any, site: Site) -> Loader:
         is_sequential=batching is not None
         and type(batching.sampler) is data.SequentialSampler
         and not batching.drop_last,
-        columns=columns_of(whole) if collates_rows else (),
+        columns=columns,
+        takes_plain_rows=bool(columns) and takes_plain_rows(whole) and len(whole) == columns[0].shape[0],
+        keeps_state=keeps_state(whole),
         is_tensor_dataset=type(whole) is data.TensorDataset,
         is_subset=whole is not state.dataset,
-        draws_random=owns_generator(whole),
+        draws_random=owns_generator(whole)
+        or (bool(state.worker_pids) and any(map(may_draw_random, (whole, state.collate)))),
         batch=tuple(map(_describe_tensor, _tensors_in(batch))),
     )
 
