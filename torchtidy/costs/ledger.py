@@ -111,7 +111,7 @@ def _without_overhead(run: Run, slices: Slices) -> Floats:
     if not run.unprofiled_steps_s:
         return np.ones(len(slices.start))
     host, timeline, calls = run.trace.host, run.timeline, slices.calls
-    is_own = slices.passing(stacks.is_profilers_own)[slices.site]
+    is_own = slices.passing(stacks.is_profilers_own, slices.site, slices.kind == PYTHON)
     own = Intervals.union(slices.start[is_own], slices.end[is_own]) | _pauses(run)
     start, end = timeline.period.bounds
     # Other work on the machine only ever adds time, so the shortest steps are the ones to compare.

@@ -13,6 +13,7 @@ from torchtidy.costs.stacks import shown_frames
 from torchtidy.model.profile import Cost, LineCost
 from torchtidy.model.run import Run
 from torchtidy.source.places import Frame, Site, is_library
+from torchtidy.trace.collect import Interner
 
 Place = tuple[str, int]  # a file and a line
 
@@ -39,11 +40,17 @@ def site_costs(run: Run) -> dict[Site, Cost]:
 
 def python_stacks(run: Run) -> dict[tuple[Frame, ...], float]:
     """Seconds per step in no op, by stack, largest first. Torch's and NumPy's frames are all there."""
-    seconds: dict[tuple[Frame, ...], float] = defaultdict(float)
-    for site, cost in run.shared(site_costs).items():
-        if cost.python_s:
-            seconds[site.frames] += cost.python_s
+    seconds = {stack: float(sums[PYTHON]) for stack, sums in _by_stack(run).items() if stack and sums[PYTHON]}
     return dict(sorted(seconds.items(), key=lambda item: -item[1]))
+
+
+def _by_stack(run: Run) -> dict[tuple[Frame, ...], Floats]:
+    """Repeated layers are different sites with one stack."""
+    numbers = Interner()
+    stack = numbers.column([site.frames for site in run.shared(Ledger.of).sites])
+    sums = np.zeros((len(numbers), DEVICE + 1))
+    np.add.at(sums, stack, run.shared(by_site))
+    return dict(zip(numbers, sums, strict=True))
 
 
 def line_costs(run: Run) -> dict[Place, LineCost]:
@@ -52,7 +59,8 @@ def line_costs(run: Run) -> dict[Place, LineCost]:
     inclusive: dict[Place, float] = defaultdict(float)
     callers: dict[Place, dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
     functions: dict[Place, str] = {}
-    for site, sums in zip(run.shared(Ledger.of).sites, run.shared(by_site), strict=True):
+    for stack, sums in _by_stack(run).items():
+        site = Site(stack)
         if not sums.any() or not (frames := shown_frames(site)):
             continue
         time_s = float(sums[: PYTHON + 1].sum())

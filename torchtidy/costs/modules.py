@@ -15,7 +15,7 @@ from torchtidy.costs.lines import cost_fields
 from torchtidy.costs.slices import FORWARD, PYTHON
 from torchtidy.model.profile import ModuleCost
 from torchtidy.model.run import Run
-from torchtidy.source.places import Site
+from torchtidy.trace.collect import Interner
 
 # A place in a container, or the number that a saved trace gives each instance of a class.
 _NUMBERED = re.compile(r"(|.*_)(\d{1,9})")
@@ -45,27 +45,31 @@ class _Module:
 def module_costs(run: Run) -> list[ModuleCost]:
     """Each module before its children, and of siblings the costliest first."""
     ledger, root = run.shared(Ledger.of), _Module("")
-    modules = [_descend(root, site) for site in ledger.sites]
-    for module, sums in zip(modules, run.shared(by_site), strict=True):
-        module.own += sums
+    paths = Interner()
+    path = paths.column([(site.model, site.module) for site in ledger.sites]).astype(np.int64)
+    sums = np.zeros((len(paths), DEVICE + 1))
+    np.add.at(sums, path, run.shared(by_site))
+    modules = [_descend(root, *names) for names in paths]
+    for module, own in zip(modules, sums, strict=True):
+        module.own += own
     host = run.trace.host
     ops = np.flatnonzero(ledger.op >= 0)
     pairs, position = np.unique(
-        ledger.site[ops] * len(host.names) + host.name[ledger.op[ops]], return_inverse=True
+        path[ledger.site[ops]] * len(host.names) + host.name[ledger.op[ops]], return_inverse=True
     )
     times, forwards = (np.bincount(position, column[ops]) for column in (ledger.time, ledger.kind == FORWARD))
     for pair, time_s, is_forward in zip(pairs.tolist(), times.tolist(), forwards.tolist(), strict=True):
-        site, name = divmod(pair, len(host.names))
-        modules[site].op_times[host.names[name]] += time_s
+        number, name = divmod(pair, len(host.names))
+        modules[number].op_times[host.names[name]] += time_s
         if is_forward:
-            modules[site].forward_ops.add(host.names[name])
+            modules[number].forward_ops.add(host.names[name])
     return list(_children(run, [root], "", 0))
 
 
-def _descend(root: _Module, site: Site) -> _Module:
+def _descend(root: _Module, model: str, path: str) -> _Module:
     """A recording names a module by its path within the outermost one, and that one by its class."""
-    is_whole = not site.model or site.module == site.model or site.module.startswith(f"{site.model}.")
-    path = site.module if is_whole else f"{site.model}.{site.module}"
+    if model and not f"{path}.".startswith(f"{model}."):
+        path = f"{model}.{path}"
     module = root
     for name in filter(None, path.split(".")):
         if name not in module.children:

@@ -9,7 +9,8 @@ import numpy as np
 
 from torchtidy.costs.arithmetic import demand_of
 from torchtidy.costs.ledger import Floats, Ledger
-from torchtidy.costs.slices import BACKWARD
+from torchtidy.costs.slices import BACKWARD, Slices
+from torchtidy.graph.recording.backward import EVALUATE
 from torchtidy.model.profile import OpCost
 from torchtidy.model.run import Run
 from torchtidy.trace.events import Event
@@ -20,7 +21,7 @@ _HEAVY_SHARE = 0.01
 _SHORTEST_RATED_S = 20e-6
 _MOST_TENSORS_SHOWN = 4
 _LONGEST_NAME = 240
-_MOST_SIGNATURES = 2000
+_MOST_SIGNATURES = 200
 
 
 class _Key(NamedTuple):
@@ -55,7 +56,7 @@ def op_costs(run: Run) -> list[OpCost]:
         merged[key if stands_alone else key._replace(shapes="")].add(calls.sums, calls.example)
         device_s[key[1:]] += calls.sums[3]
 
-    rows = []
+    rows = _ranges(run)
     for key, calls in merged.items():
         row = _row(run, key, calls)
         op = groups.get(key._replace(kernel=""))
@@ -68,6 +69,26 @@ def op_costs(run: Run) -> list[OpCost]:
             row.flops_per_s, row.bytes_per_s = (float(each * op.sums[0] / busy_s) or None for each in demand)
         rows.append(row)
     return sorted(rows, key=lambda row: (-row.time_s, -(row.device_s or 0), row.name or "", row.shapes))
+
+
+def _ranges(run: Run) -> list[OpCost]:
+    """The time in no op within compiled regions, autograd's nodes, custom functions and annotations."""
+    ledger, slices, host = run.shared(Ledger.of), run.shared(Slices), run.trace.host
+    entries = np.flatnonzero((slices.op < 0) & (slices.range >= 0))
+    name, size = host.name[slices.range[entries]], len(host.names)
+    time_s, host_s = (np.bincount(name, column[entries], size) for column in (ledger.time, ledger.host))
+    counts = np.bincount(host.name[run.timeline.steady_host], minlength=size) / run.timeline.period.count
+    return [
+        OpCost(
+            name=host.names[index].removeprefix(EVALUATE)[:_LONGEST_NAME],
+            kind="range",
+            backward=host.names[index].startswith(EVALUATE),
+            count=round(float(counts[index]), 2),
+            time_s=float(time_s[index]),
+            host_s=float(host_s[index]) if run.timeline.has_device else None,
+        )
+        for index in np.flatnonzero(time_s).tolist()
+    ]
 
 
 def _by_shapes(run: Run) -> dict[_Key, _Calls]:

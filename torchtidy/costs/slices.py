@@ -9,6 +9,8 @@ from itertools import takewhile
 import numpy as np
 
 from torchtidy.costs import stacks
+from torchtidy.graph.recording.file import MARK
+from torchtidy.graph.recording.notes import BACKWARD_RANGE
 from torchtidy.model.run import Run
 from torchtidy.model.samples import Samples
 from torchtidy.source.places import Site
@@ -23,6 +25,7 @@ NOWHERE = 0  # the number of the empty site
 
 # Up to this length, the time before an op is Python on its way to that op, and needs no sample.
 _APPROACH_NS = 30_000
+_BOOKKEEPING = rf"^(?:ProfilerStep#|unfinished|{MARK}|{BACKWARD_RANGE})"
 
 
 class Succession:
@@ -64,10 +67,12 @@ class Slices:
         self._is_compiled = host.containing(host.matching(vocabulary.COMPILED))[calls.rows]
         self._may_run_python = ~(is_op | (host.kind == RUNTIME))[calls.rows] & ~self._is_compiled
 
+        ranges = Succession(run, (host.kind == ANNOTATION) & ~host.matching(_BOOKKEEPING))
+        spans = [times for each in (calls, ops, ranges) for times in (each.start, each.end)]
         stack_changes = [times for times, _ in self._stack_sources]
         bounds = run.timeline.period.on_host, run.timeline.period.bounds
         edges = np.concatenate(
-            (calls.start, calls.end, ops.start, ops.end, *stack_changes, *bounds[0], *bounds[1])
+            (*spans, *stack_changes, *bounds[0], *bounds[1])
         )
         edges.sort(kind="stable")
         edges = edges[np.append(True, edges[1:] > edges[:-1])]
@@ -76,9 +81,11 @@ class Slices:
         running = calls.at(self.start)
         approached = calls.end.searchsorted(self.start, "right")
         is_near = np.append(self._approach <= _APPROACH_NS, False)[approached]
-        self.call = np.where(
-            running >= 0, running, np.where(is_near, approached, -1)
-        )  # or the one just ahead
+        # A position in `calls`: of the one that runs or is just about to, or -1.
+        self.call = np.where(running >= 0, running, np.where(is_near, approached, -1))
+        # For time in no op, the row of the call or else of the annotation around it, or -1.
+        around = np.append(ranges.rows, -1)[ranges.at(self.start)]
+        self.range = np.where(running >= 0, np.append(calls.rows, -1)[running], around)
 
         self.site = np.append(self.call_sites, NOWHERE)[self.call]
         is_python = self._place_by_stack(running) & (self.op < 0)
@@ -95,9 +102,12 @@ class Slices:
         slices: Column = (self.start.searchsorted(times, "right") - 1).clip(0)
         return slices
 
-    def passing(self, test: Callable[[Site], object]) -> Mask:
-        """For each site, whether it passes the test."""
-        return np.fromiter((bool(test(site)) for site in self._numbers), np.bool_, len(self._numbers))
+    def passing(self, test: Callable[[Site], bool], sites: Column, chosen: Mask) -> Mask:
+        """Which of the chosen slices have a site that passes the test."""
+        every, passes = self.sites, np.zeros(len(self._numbers), np.bool_)
+        for number in np.flatnonzero(np.bincount(sites[chosen])).tolist():
+            passes[number] = test(every[number])
+        return chosen & passes[sites]
 
     @cached_property
     def call_sites(self) -> Column:
@@ -189,7 +199,9 @@ class Slices:
         is_node = np.append(self._is_node, False)[self.call]
         may_run_python = np.append(self._may_run_python, False)[running]
         is_unplaced = self.site == NOWHERE
-        in_callback = is_node & may_run_python & self.passing(stacks.is_called_by_autograd)[backward]
+        if self._run.samples is None:  # autograd's own thread has no frames outside a hook
+            backward = np.where(backward == NOWHERE, forward, backward)
+        in_callback = self.passing(stacks.is_called_by_autograd, backward, is_node & may_run_python)
         in_function = ~is_node & may_run_python & (forward != NOWHERE)
         # A saved trace knows the stack at every moment, so no time needs to go with the op that follows.
         is_free = (

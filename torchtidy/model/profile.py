@@ -39,7 +39,8 @@ class ModuleCost(Cost, kw_only=True):
 
 class OpCost(Struct, kw_only=True):
     name: str | None = None  # None in the last row, which holds the rest of the step
-    kind: Literal["op", "kernel"] = "op"
+    # A range is a compiled region, an autograd node or an annotation, with the time in it that is in no op.
+    kind: Literal["op", "kernel", "range"] = "op"
     op: str = ""  # that launched a kernel
     shapes: str = ""  # of the op's inputs; empty where they are unknown or vary
     backward: bool = False

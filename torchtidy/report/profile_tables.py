@@ -145,7 +145,7 @@ def _with_children(modules: list[ModuleCost], place: int) -> Cost:
 
 def _ops(ops: list[OpCost], step_s: float, most: int) -> Table:
     shown = [row for row in ops if row.name and _matters(step_s, row.time_s, row.device_s or 0.0)][:most]
-    has_device = any(row.device_s is not None for row in shown)
+    has_device = any(row.host_s is not None for row in shown)
 
     def row_of(cost: OpCost) -> Row:
         share = wording.fraction(cost.time_s, step_s)
@@ -156,7 +156,7 @@ def _ops(ops: list[OpCost], step_s: float, most: int) -> Table:
             _rate(cost.flops_per_s, "FLOP/s"),
             _rate(cost.bytes_per_s, "B/s"),
         )
-        asides = [f"from {cost.op}" if cost.op else "", "backward" if cost.backward else ""]
+        asides = [f"from {cost.op}" if cost.op else "", "backward" if cost.backward else "", "beside its ops" if cost.kind == "range" else ""]
         parts = (("backward" if cost.backward else "forward", share),)
         return Row(cost.name or "", cost.shapes, share, figures, ", ".join(filter(None, asides)), parts)
 

@@ -56,10 +56,15 @@ class Frames(Spans):
         stack = [-1] * (len(self) + 1)
         for row, (parent, name) in enumerate(zip(self.parent.tolist(), self.name.tolist(), strict=True)):
             stack[row] = numbers.setdefault((stack[parent], name), len(numbers))
-        chains: list[tuple[str, ...]] = []
+        sites: list[Site] = []
         for caller, name in numbers:
-            chains.append((self.names[name], *(chains[caller] if caller >= 0 else ())))
-        return np.array(stack[:-1], np.int64), [_site(chain, exact=False) for chain in chains]
+            frames, module, *_ = sites[caller] if caller >= 0 else Site()
+            if self.names[name].startswith(_MODULE):
+                module = f"{module}.{self.names[name].removeprefix(_MODULE)}".lstrip(".")
+            elif frame := parse_frame(self.names[name]):
+                frames = (frame, *frames)
+            sites.append(Site(frames, module, False))
+        return np.array(stack[:-1], np.int64), sites
 
     def changes(self, thread: int) -> tuple[Column, Column]:
         """Each time at which a thread's innermost frame changes, and that frame's row from then on, or -1."""
