@@ -8,13 +8,17 @@ thread samples alone, and short runs of Python go to the native call that follow
 
 import _thread
 import dis
+import gc
 import os
 import sys
 import threading
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from itertools import accumulate, chain, compress, repeat, starmap, takewhile
 from time import monotonic_ns
 from types import CodeType, FrameType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +26,8 @@ from torchtidy import compat
 from torchtidy.capture.alarm import Alarm
 from torchtidy.model.samples import Samples
 from torchtidy.source.places import Frame
+
+T = TypeVar("T")
 
 # Short steps need close samples. The period doubles quickly up to the usual one, and then as a bound on
 # memory. It is no round number, so that it does not keep time with a loop that sleeps.
@@ -32,6 +38,7 @@ _USUAL_SAMPLES = 4096
 _OVERDUE_NS = 150_000
 _MOST_FRAMES = 256
 _THREAD_EXIT_S = 1.0
+_AUTOGRAD_ENGINE = os.path.join("torch", "autograd", "graph.py")
 
 _running: set["Sampler"] = set()
 
@@ -100,7 +107,7 @@ class Sampler:
         now = monotonic_ns()
         try:
             if now >= self._due:
-                self._take(now, frame)
+                self._take(now, _stack_from(frame))
             self._pauses.extend((now, monotonic_ns()))
             self._alarm.set(self._due)
         except RecursionError:  # the program is at the limit, and would not have passed it
@@ -111,34 +118,32 @@ class Sampler:
             while not self._stopping.acquire(timeout=max(self._due + _OVERDUE_NS - monotonic_ns(), 0) / 1e9):
                 now = monotonic_ns()
                 if now >= self._due + _OVERDUE_NS:
-                    self._take(now, *self._running_frames())
+                    self._take(now, self._running_frames())
             self._stopping.release()
         finally:
             self._watching.release()
 
-    def _running_frames(self) -> list[FrameType | None]:
+    def _running_frames(self) -> list[FrameType]:
         """On a device, autograd runs hooks and custom functions on a thread that Python did not start."""
-        frames = sys._current_frames()
+        [frames] = _uninterrupted(starmap(sys._current_frames, [()]))
         del frames[threading.get_ident()]  # or this frame would hold them all in a cycle
-        own = frames.pop(self._thread, None)
-        if own is not None and own.f_code.co_filename.endswith(os.path.join("torch", "autograd", "graph.py")):
-            for frame in frames.values():
-                if _outermost(frame).f_code.co_filename != threading.__file__:
-                    return [frame, own]
-        return [own]
+        own = _stack_from(frames.pop(self._thread, None))
+        if own and own[0].f_code.co_filename.endswith(_AUTOGRAD_ENGINE):
+            for other in map(_stack_from, frames.values()):
+                if other[-1].f_code.co_filename != threading.__file__:
+                    return other + own
+        return own
 
-    def _take(self, now: int, *innermost: FrameType | None) -> None:
+    def _take(self, now: int, frames: list[FrameType]) -> None:
         """The stack stands for every moment that has passed since the last sample."""
         due, period = self._due, self._period
         count = max((now - due) // period + 1, 0)
         self._due = due + count * period
         places: list[int] = []
-        for frame in innermost:
-            while frame is not None and len(places) < 2 * _MOST_FRAMES:
-                code = frame.f_code
-                self._codes[id(code)] = code
-                places += id(code), frame.f_lasti
-                frame = frame.f_back
+        for frame in frames[:_MOST_FRAMES]:
+            code = frame.f_code
+            self._codes[id(code)] = code
+            places += id(code), frame.f_lasti
         self._taken.extend((due, period, count, self._stacks.setdefault(tuple(places), len(self._stacks))))
         self._left -= 1
         if self._left <= 0:
@@ -158,10 +163,27 @@ class Sampler:
         return [tuple(frames[key] for key in stack) for stack in keyed]
 
 
-def _outermost(frame: FrameType) -> FrameType:
-    while frame.f_back is not None:
-        frame = frame.f_back
-    return frame
+def _stack_from(innermost: FrameType | None) -> list[FrameType]:
+    callers: Iterator[Any] = accumulate(repeat("f_back"), getattr, initial=innermost)
+    return _uninterrupted(takewhile(bool, callers))
+
+
+def _uninterrupted(native: Iterator[T]) -> list[T]:
+    """Runs an iterator that is written in C to its end, with the collector off.
+
+    Before Python 3.12, making a frame object can start a collection. That may let the frame's own thread go
+    on, and free what is being read. No bytecode runs meanwhile, so no other thread sees the collector off.
+    """
+    was_on: list[bool] = []
+    found: list[T] = []
+    stages = chain(
+        map(was_on.append, starmap(gc.isenabled, [()])),
+        starmap(gc.disable, [()]),
+        map(found.append, native),
+        starmap(gc.enable, compress([()], was_on)),
+    )
+    deque(stages, maxlen=0)
+    return found
 
 
 def _frame_at(code: CodeType, instruction: int) -> Frame:

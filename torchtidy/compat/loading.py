@@ -45,5 +45,11 @@ def loader_fetch_methods() -> list[tuple[type, str]]:
     ]
 
 
+def batch_making_methods() -> list[tuple[type, str]]:
+    """What reads a dataset and collates one batch, in a worker as in the loop's own process."""
+    module = torch.utils.data._utils.fetch
+    return [attribute(module._MapDatasetFetcher, "fetch"), attribute(module._IterableDatasetFetcher, "fetch")]
+
+
 def loader_iterator_base() -> type:
     return torch.utils.data.dataloader._BaseDataLoaderIter

@@ -71,9 +71,7 @@ class Slices:
         spans = [times for each in (calls, ops, ranges) for times in (each.start, each.end)]
         stack_changes = [times for times, _ in self._stack_sources]
         bounds = run.timeline.period.on_host, run.timeline.period.bounds
-        edges = np.concatenate(
-            (*spans, *stack_changes, *bounds[0], *bounds[1])
-        )
+        edges = np.concatenate((*spans, *stack_changes, *bounds[0], *bounds[1]))
         edges.sort(kind="stable")
         edges = edges[np.append(True, edges[1:] > edges[:-1])]
         self.start, self.end = edges[:-1], edges[1:]

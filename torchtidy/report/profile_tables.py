@@ -156,7 +156,11 @@ def _ops(ops: list[OpCost], step_s: float, most: int) -> Table:
             _rate(cost.flops_per_s, "FLOP/s"),
             _rate(cost.bytes_per_s, "B/s"),
         )
-        asides = [f"from {cost.op}" if cost.op else "", "backward" if cost.backward else "", "beside its ops" if cost.kind == "range" else ""]
+        asides = [
+            f"from {cost.op}" if cost.op else "",
+            "backward" if cost.backward else "",
+            "beside its ops" if cost.kind == "range" else "",
+        ]
         parts = (("backward" if cost.backward else "forward", share),)
         return Row(cost.name or "", cost.shapes, share, figures, ", ".join(filter(None, asides)), parts)
 
