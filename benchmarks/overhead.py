@@ -61,17 +61,21 @@ def _built(build: Callable[[], Step]) -> tuple[Step, list[torch.Tensor]]:
 
 
 def _state(results: list[Any], parameters: list[torch.Tensor]) -> dict[str, Any]:
+    generators = [
+        torch.get_rng_state(),
+        *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []),
+    ]
     return {
         "results": results,
         "parameters": sorted(map(_bits, parameters)),
         "gradients": sorted(_bits(each.grad) for each in parameters if each.grad is not None),
-        "random state": (_bits(torch.get_rng_state()), random.getstate(), np.random.random()),
+        "random state": (_bits(generators), random.getstate(), np.random.random()),
     }
 
 
 def _bits(result: Any) -> Any:
     if isinstance(result, torch.Tensor):
-        return result.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return result.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
     return [*map(_bits, result)] if isinstance(result, (list, tuple)) else repr(result)
 
 

@@ -50,5 +50,5 @@ def test_a_cold_cache_timer_times_calls_one_by_one():
 @pytest.mark.parametrize("cold_cache", [False, True])
 def test_the_device_timer_waits_for_the_kernels(cold_cache):
     matrix = torch.randn(4096, 4096, device="cuda")
-    assert timer_for("cuda", cold_cache=cold_cache)(lambda: matrix @ matrix, 3) > 0
+    assert timer_for("cuda", cold_cache=cold_cache)(lambda: matrix @ matrix, 3) > 1e-4  # no card is that fast
     assert torch.cuda.current_stream().query()

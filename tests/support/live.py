@@ -1,5 +1,7 @@
 """Profiling a step function, as a user's loop would."""
 
+import torch
+
 import torchtidy
 from torchtidy.rules.causes import check_patterns
 from torchtidy.rules.settings import Settings
@@ -10,7 +12,14 @@ def profiled(step, steps=12, **options):
         for _ in range(steps):
             step()
             prof.step()
+    if torch.cuda.is_initialized() and _uses_cuda(prof.run()):
+        assert len(prof.run().trace.device), "CUDA tensors were used, and the profile holds no kernel"
     return prof
+
+
+def _uses_cuda(run):
+    ops = run.graph.ops if run.graph else []
+    return any(str(value.device).startswith("cuda") for op in ops for value in op.outputs)
 
 
 def matches(step, slug=None):
