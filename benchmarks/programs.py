@@ -29,12 +29,15 @@ class Workload:
         lines = self.path.read_text().splitlines()
         return {number for number, text in enumerate(lines, 1) if text.endswith("# slow")}
 
-    def build(self, fixed: bool) -> Callable[[], Any]:
+    def build(self, fixed: bool, device: str = "cpu") -> Callable[[], Any]:
+        import torch
+
         spec = importlib.util.spec_from_file_location(f"workload_{self.name}", self.path)
         assert spec is not None and spec.loader is not None
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        step: Callable[[], Any] = module.build(fixed)
+        with torch.device(device):
+            step: Callable[[], Any] = module.build(fixed)
         return step
 
 

@@ -2,9 +2,10 @@
 
 It is written the way such models often are, with two habits that cost more than they seem to.
 
-    torchtidy run -o report.html examples/train_demo.py
+    torchtidy run -o report.html examples/train_demo.py [--device cuda]
 """
 
+import argparse
 from collections.abc import Callable, Iterator
 
 import torch
@@ -48,21 +49,23 @@ def batches(count: int) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def training(
-    prepare: Callable[[nn.Module], nn.Module] = lambda model: model, steps: int = 30
+    prepare: Callable[[nn.Module], nn.Module] = lambda model: model, steps: int = 30, device: str = "cpu"
 ) -> Iterator[float]:
     """Yields the loss of each step."""
     torch.manual_seed(0)
-    model = prepare(WearModel())
+    model = prepare(WearModel().to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, fused=True)
     for readings, wear in batches(steps):
         optimizer.zero_grad()
-        loss = F.mse_loss(model(readings), wear)
+        loss = F.mse_loss(model(readings.to(device)), wear.to(device))
         loss.backward()
         optimizer.step()
         yield loss.item()
 
 
 if __name__ == "__main__":
-    for step, loss in enumerate(training()):
+    parser = argparse.ArgumentParser(description="Train the wear model.")
+    parser.add_argument("--device", default="cpu")
+    for step, loss in enumerate(training(device=parser.parse_args().device)):
         if step % 10 == 9:
             print(f"step {step + 1}: loss {loss:.4f}")
