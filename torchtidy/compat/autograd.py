@@ -1,5 +1,6 @@
 """The autograd engine."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,3 +23,23 @@ def is_in_backward() -> bool:
 
 def is_in_forward_ad() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
+def is_in_custom_forward() -> bool:
+    """Whether an `autograd.Function` is running its `forward`, as a reentrant checkpoint does."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it as the running backward ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def saved_tensor_hook() -> Any:
+    """The `pack` of the innermost `saved_tensors_hooks`, such as a checkpoint's, or None."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)

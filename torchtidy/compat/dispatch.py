@@ -98,3 +98,7 @@ DatalessTensor = late(_dataless_tensor_class)
 def is_compilers_tensor(tensor: Any) -> bool:
     """Whether it is a fake or functional tensor, such as a compilation leaves behind."""
     return type(tensor).__module__.startswith("torch._subclasses")
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0

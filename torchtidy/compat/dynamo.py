@@ -1,5 +1,9 @@
 """Driving Dynamo frame by frame."""
 
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,13 +28,32 @@ def compile_with_gate(function: Any, backend: Any, gate: Any, dynamic: bool | No
         return function
 
     def callback(frame: Any, *rest: Any) -> Any:
-        return gate(frame, lambda: convert(frame, *rest))
+        with _keeping_other_threads_draws():
+            return gate(frame, lambda: convert(frame, *rest))
 
     # Dynamo follows this chain to tell whose compiled code a cache entry is.
     link = "_torchdynamo_orig_backend"
     setattr(callback, link if hasattr(convert, link) else "_torchdynamo_orig_callable", convert)
     context.callback = callback
     return context(function)
+
+
+@contextmanager
+def _keeping_other_threads_draws() -> Iterator[None]:
+    """As a callback returns, Dynamo's C++ calls `random.setstate` with the state from before it."""
+    before = random.getstate() if threading.active_count() > 1 else None
+    try:
+        yield
+    finally:
+        if before is not None and random.getstate() != before:
+            setstate = random.setstate
+
+            def once(state: Any) -> None:
+                random.setstate = setstate
+                if state != before:
+                    setstate(state)
+
+            random.setstate = once
 
 
 def run_frame_as_it_is(*, and_its_callees: bool) -> Any:

@@ -42,3 +42,7 @@ def own_parameters(module: torch.nn.Module) -> list[Any]:
     """Read without running any of the module's code. One that is still being built has none."""
     parameters = vars(module).get("_parameters")
     return list(parameters.values()) if isinstance(parameters, dict) else []
+
+
+def has_children(module: torch.nn.Module) -> bool:
+    return bool(vars(module).get("_modules"))

@@ -1,7 +1,7 @@
 """The `torch.compile` backend: our passes, and then the graph as Python runs it, or another compiler."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from itertools import compress
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from torchtidy import compat
 from torchtidy.dynamo.handlers import leaving_modes_on_error
+from torchtidy.dynamo.record import Rewrites
+from torchtidy.dynamo.tied_gradients import unless_hooks_would_notice
 from torchtidy.dynamo.tracing import Retrace, indexes_with_tensor, is_left_alone
 from torchtidy.errors import unknown_name
 from torchtidy.fx.fallback import sharing
@@ -19,7 +21,7 @@ from torchtidy.fx.lift import has_storage
 from torchtidy.fx.lower import CONSTANT_PREFIX
 from torchtidy.fx.nodes import example_of
 from torchtidy.fx.registry import select_passes
-from torchtidy.fx.rewrite import Entry, Rewrite, rewrite
+from torchtidy.fx.rewrite import Rewrite, rewrite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,41 +37,6 @@ class Options:
             raise unknown_name("backend", str(self.backend), known)
 
 
-@dataclass(frozen=True)
-class GraphBreak:
-    """A place where Dynamo stopped tracing. No rewrite reaches across it."""
-
-    reason: str
-    file: str
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}: {self.reason}"
-
-
-@dataclass(repr=False)
-class Rewrites:
-    """What `optimize` has done so far."""
-
-    applied: list[Entry] = field(default_factory=list)
-    declined: list[Entry] = field(default_factory=list)
-    graph_breaks: list[GraphBreak] = field(default_factory=list)
-    graphs: int = 0
-
-    def __repr__(self) -> str:
-        lines = [f"{self.graphs} graph{'s' * (self.graphs != 1)} traced"]
-        for title, entries in (
-            ("applied", self.applied),
-            ("declined", self.declined),
-            ("graph breaks", self.graph_breaks),
-        ):
-            texts = [str(entry) for entry in entries]
-            lines.append(f"{title}:" if texts else f"{title}: none")
-            for text in dict.fromkeys(texts):
-                lines.append(f"  {text}" + (f" ({count} times)" if (count := texts.count(text)) > 1 else ""))
-        return "\n".join(lines)
-
-
 class Compiler:
     """A Dynamo backend that keeps a record."""
 
@@ -79,6 +46,7 @@ class Compiler:
         self.options = options
         self.rewrites = Rewrites()
         self.may_retrace = False
+        self.rewritten_runs = 0
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         result = self._rewrite(gm, example_inputs)
@@ -102,10 +70,19 @@ class Compiler:
         if result.modified and result.writes_inputs:
             compiled = _unless_sharing_changes(compiled, gm.forward, example_inputs)
         if result.modified and self.options.backend is None:
-            compiled = _unless_in_forward_ad(compiled, gm.forward)
+            if result.graph_module is not gm:
+                compiled = unless_hooks_would_notice(compiled, gm, result.graph_module)
+            compiled = self._counted(_unless_in_forward_ad(compiled, gm.forward))
         if any(gm.graph.find_nodes(op="call_function", target=switch) for switch in compat.mode_switches()):
             compiled = leaving_modes_on_error(compiled)
         return compiled
+
+    def _counted(self, rewritten: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*inputs: Any) -> Any:
+            self.rewritten_runs += 1
+            return rewritten(*inputs)
+
+        return run
 
     def _rewrite(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Rewrite:
         options = self.options

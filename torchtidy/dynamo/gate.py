@@ -2,26 +2,30 @@
 
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any
 
-import torch
-
 from torchtidy import compat
-from torchtidy.dynamo.backend import Compiler, GraphBreak
+from torchtidy.dynamo.backend import Compiler
+from torchtidy.dynamo.calls import Idle, Signature, signature_of
+from torchtidy.dynamo.record import GraphBreak
 from torchtidy.dynamo.tracing import (
     MAX_NODES,
+    OutOfTime,
     Retrace,
     TooLarge,
     is_always_left_alone,
+    is_backward,
     is_left_alone,
     tracing,
 )
-from torchtidy.fx.modes import Mode
+from torchtidy.fx.deadline import time_limit
 from torchtidy.source.places import Frame, Site, is_framework
 
 _UPDATER = re.compile(r"(?:Optimizer|GradScaler)\.|<function \w+\.step |_torchdynamo_disable")
@@ -29,47 +33,33 @@ _MAX_COMPILES = 8  # of one function, as in Dynamo
 # Passes do more with fixed sizes, and a loop's last batch should not cost the others that.
 _STATIC_COMPILES = 2
 _OFTEN = 32
-_SHAPES_TRIED = 3  # a match may need a long loop, so one small input does not settle the matter
+_OUT_OF_TIME = (
+    "tracing ran out of time here, so this and maybe more runs as it is: raise `budget` to reach it"
+)
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-class Idle:
-    """Remembers the kinds of call in which nothing was rewritten."""
+@dataclass
+class Budget:
+    """The processor time that tracing and rewriting may still take."""
 
-    def __init__(self) -> None:
-        self._shapes: dict[Hashable, set[Hashable]] = defaultdict(set)
+    seconds: float
 
-    def add(self, call: tuple[Hashable, Hashable]) -> None:
-        kind, shapes = call
-        self._shapes[kind].add(shapes)
-
-    def __contains__(self, call: tuple[Hashable, Hashable]) -> bool:
-        kind, shapes = call
-        tried = self._shapes.get(kind, ())
-        return len(tried) >= _SHAPES_TRIED or shapes in tried
-
-
-def describe_call(owner: Hashable, arguments: Iterable[Any]) -> tuple[Hashable, Hashable]:
-    """What commonly decides the path that a call takes, and apart from that its tensors' shapes."""
-    kind: list[Any] = [owner, Mode.current()]
-    shapes = []
-    for given in arguments:
-        if isinstance(given, torch.Tensor) and not given.is_nested:
-            shapes.append(given.shape)
-        elif isinstance(given, torch.nn.Module):
-            kind.append((id(given), given.training))
-        elif isinstance(given, FunctionType):
-            kind.append(given.__code__)
-        elif isinstance(getattr(given, "__self__", None) if callable(given) else None, torch.nn.Module):
-            kind.append((id(given.__self__), given.__self__.training))
-        else:
-            kind.append(given if given is None or isinstance(given, bool) else type(given))
-    return tuple(kind), tuple(shapes)
+    @contextmanager
+    def spent(self) -> Iterator[None]:
+        start = time.thread_time()
+        try:
+            with time_limit(self.seconds):
+                yield
+        finally:
+            self.seconds -= time.thread_time() - start
 
 
 class Gate:
     def __init__(self, compiler: Compiler) -> None:
         self.traced = 0
         self._compiler = compiler
+        self._budget = Budget(0)
         self._idle = Idle()
         self._compiles: Counter[CodeType] = Counter()
         self._kinds: Counter[Hashable] = Counter()  # compiles, by kind of call
@@ -79,17 +69,24 @@ class Gate:
         self._skip = compat.run_frame_as_it_is(and_its_callees=False)
         self._skip_all = compat.run_frame_as_it_is(and_its_callees=True)
 
+    @property
+    def has_run_backward(self) -> bool:
+        """Whether the function is a whole step, with its own backward."""
+        return any(map(is_backward, list(self._frequent)))
+
     def __call__(self, frame: Any, convert: Callable[[], Any]) -> Any:
         answer, code = self._answer(frame, convert), frame.f_code
-        if (answer is self._skip or answer is self._skip_all) and not self._compiles[code]:
+        is_skipped = answer is self._skip or answer is self._skip_all
+        if is_skipped and not self._compiles[code] and not compat.has_dispatch_modes():
             self._asked[code] += 1
             if self._asked[code] > _OFTEN or is_always_left_alone(code):
                 compat.mark_code(code, self._frequent.setdefault(code, answer))
         return answer
 
     @contextmanager
-    def call(self) -> Iterator[None]:
+    def call(self, budget: Budget) -> Iterator[None]:
         """Around each call. An answer costs more than a small function does, so frequent ones are marked."""
+        self._budget = budget
         self._asked.clear()
         for code, answer in list(self._frequent.items()):
             compat.mark_code(code, answer)
@@ -101,30 +98,47 @@ class Gate:
 
     def _answer(self, frame: Any, convert: Callable[[], Any]) -> Any:
         code = frame.f_code
-        if is_left_alone(frame):
+        if is_left_alone(frame) or compat.has_dispatch_modes():  # under which Dynamo gives up for good
             return self._skip_all
+        if code.co_filename.startswith(_OWN_FOLDER):  # another optimized function is being called
+            return self._skip
         if code in self._untraceable:
             return self._untraceable[code]
         if is_framework(code.co_filename) and compat.dynamo_skips(code):
             return convert()
-        call = describe_call(code, frame.f_locals.values())
+        call = signature_of(code, frame.f_locals.values())
         if call in self._idle:
             return self._skip_all
         if self._compiles[code] >= _MAX_COMPILES:
             self._note(f"traced {_MAX_COMPILES} times; calls of other kinds run as they are", code)
             return self._skip_all
-        return self._trace(code, call, convert)
+        if self._budget.seconds <= 0:
+            self._note_budget(code)
+            return self._skip_all
+        with self._budget.spent():
+            return self._trace(code, call, convert)
 
-    def _trace(self, code: CodeType, call: tuple[Hashable, Hashable], convert: Callable[[], Any]) -> Any:
+    def _trace(self, code: CodeType, call: Signature, convert: Callable[[], Any]) -> Any:
         rewrites = self._compiler.rewrites
         applied, breaks, refusals = (
             len(rewrites.applied),
             len(compat.graph_break_reasons()),
             compat.dynamo_refusals(),
         )
+        # Code for all sizes would take over the recomputation of a checkpoint that ran with a fixed size.
+        is_checkpointed = compat.saved_tensor_hook() is not None and not compat.is_in_backward()
         try:
-            result = self._convert(convert, is_static=self._kinds[call[0]] < _STATIC_COMPILES)
+            result = self._convert(
+                convert, is_static=is_checkpointed or self._kinds[call.kind] < _STATIC_COMPILES
+            )
+        except OutOfTime:
+            self.traced += 1
+            self._note_budget(code)
+            return self._untraceable.setdefault(code, self._skip)
+        except compat.UnsupportedTorch:
+            raise
         except TooLarge:
+            self.traced += 1
             self._note(f"it unrolls to more than {MAX_NODES:,} operations", code)
             return self._untraceable.setdefault(code, self._skip_all)
         except Exception as error:  # eager code runs, or raises the user's own error
@@ -132,6 +146,7 @@ class Gate:
                 raise
             if self._compiler.options.backend is not None and hasattr(error, "backend_name"):
                 raise  # the user asked for this compiler, and should hear that it fails
+            self.traced += 1
             self._note(f"tracing failed: {_summary(str(error))}", code)
             self._idle.add(call)
             return self._skip_all
@@ -155,7 +170,7 @@ class Gate:
             self._idle.add(call)
             return self._skip_all
         self._compiles[code] += 1
-        self._kinds[call[0]] += 1
+        self._kinds[call.kind] += 1
         return result
 
     def _convert(self, convert: Callable[[], Any], *, is_static: bool) -> Any:
@@ -171,6 +186,10 @@ class Gate:
         self._compiler.may_retrace = False
         with traced(through_tensor_indices=False):
             return convert()
+
+    def _note_budget(self, code: CodeType) -> None:
+        if all(found.reason != _OUT_OF_TIME for found in self._compiler.rewrites.graph_breaks):
+            self._note(_OUT_OF_TIME, code)
 
     def _note(self, reason: str, code: CodeType, statement: Frame | None = None) -> None:
         file, line, _ = statement or Frame(code.co_filename, code.co_firstlineno)

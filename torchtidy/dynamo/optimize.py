@@ -3,7 +3,6 @@
 import copy
 import functools
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any, TypeVar, cast
@@ -12,14 +11,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from torchtidy import compat
-from torchtidy.dynamo.backend import Compiler, Options, Rewrites
-from torchtidy.dynamo.gate import Gate, Idle, describe_call
+from torchtidy.dynamo.backend import Options
+from torchtidy.dynamo.function import OptimizedFunction, Settings
 from torchtidy.errors import TorchtidyError
 
 T = TypeVar("T", bound=Callable[..., Any])
-
-_TRIAL_CALLS = 3  # early calls may set things up, and take other paths than later ones
 
 
 def optimize(
@@ -30,22 +26,27 @@ def optimize(
     disable: Iterable[str] = (),
     allow_random: bool = False,
     dynamic: bool | None = None,
+    budget: float = 20.0,
 ) -> T:
     """A module or function that does what `target` does, with slow patterns rewritten on its first calls.
 
     A module shares its parameters, buffers and hooks with the original. The result's `rewrites` attribute
-    tells what was applied, what declined and where the graph broke.
+    tells what was applied, what declined, where the graph broke and what was gained. Some early calls run the
+    original, to time it, and a rewrite that turns out slower is dropped.
 
     `backend` names a compiler, such as "inductor", to run after the passes. `exact` keeps to rewrites that
     give the same bits. `disable` switches passes off by name. `allow_random` permits rewrites that change
-    the random stream. `dynamic` is as in `torch.compile`.
+    the random stream. `dynamic` is as in `torch.compile`. `budget` is the seconds that tracing may take for
+    each kind of call, such as training or evaluation; what it has not reached by then runs as it is.
     """
     names = (disable,) if isinstance(disable, str) else tuple(disable)
     options = Options(backend=backend, exact=exact, disable=names, allow_random=allow_random)
-    return cast(T, _optimize(target, options, dynamic))
+    if isinstance(budget, bool) or not isinstance(budget, (int, float)) or not budget > 0:
+        raise TorchtidyError(f"budget must be a number of seconds above 0, not {budget!r}")
+    return cast(T, _optimize(target, Settings(options, dynamic, budget)))
 
 
-def _optimize(target: Any, options: Options, dynamic: bool | None) -> Any:
+def _optimize(target: Any, settings: Settings) -> Any:
     if isinstance(target, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         raise TorchtidyError("optimize cannot see inside TorchScript: give it the eager module or function")
     if isinstance(target, type) or not callable(target):
@@ -53,50 +54,17 @@ def _optimize(target: Any, options: Options, dynamic: bool | None) -> Any:
         raise TorchtidyError(f"optimize takes a module or a function, not {given}")
     if not isinstance(target, nn.Module):
         function = target.__wrapped__ if isinstance(target, _Function) else target
-        return _Function(function, options, dynamic)
+        return _Function(function, settings)
     original = _twins[target].original if target in _twins else target
     kind: Any = type(original)
     twin = object.__new__(_twin_class(kind))
     twin.__dict__ = original.__dict__
-    _twins[twin] = _Twin(original, options, dynamic)
+    _twins[twin] = _Twin(original, settings)
     return twin
 
 
-class _Function:
-    __wrapped__: Callable[..., Any]
-
-    def __init__(self, function: Callable[..., Any], options: Options, dynamic: bool | None) -> None:
-        # `torch.export` reads the code of a model's `forward`.
-        functools.update_wrapper(self, function, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), updated=())
-        self.settings = options, dynamic
-        self._compiler = Compiler(options)
-        self._gate = Gate(self._compiler)
-        self._compiled = compat.compile_with_gate(function, self._compiler, self._gate, dynamic)
-        self._idle = Idle()
-        self._trials: Counter[Any] = Counter()
-
-    @property
-    def rewrites(self) -> Rewrites:
-        return self._compiler.rewrites
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        function = self.__wrapped__
-        is_traced = torch.compiler.is_compiling() or compat.is_jit_or_fx_tracing()
-        if is_traced or compat.has_global_hooks():  # on which Dynamo keeps no guard
-            return function(*args, **kwargs)
-        if self._compiler.rewrites.applied or self._compiler.options.backend is not None:
-            with self._gate.call():
-                return self._compiled(*args, **kwargs)
-        call = describe_call(None, (function, *args, *kwargs.values()))
-        if call in self._idle:
-            return function(*args, **kwargs)
-        traced = self._gate.traced
-        with self._gate.call():
-            result = self._compiled(*args, **kwargs)
-        self._trials[call[0]] += 1
-        if self._gate.traced == traced or self._trials[call[0]] >= _TRIAL_CALLS:
-            self._idle.add(call)
-        return result
+class _Function(OptimizedFunction):
+    """Binds, copies and pickles as the function does."""
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -105,21 +73,21 @@ class _Function:
         name = getattr(self, "__qualname__", "")
         if getattr(sys.modules.get(self.__module__), name, None) is self:  # used as a decorator
             return name
-        return _optimize, (self.__wrapped__, *self.settings)
+        return _optimize, (self.__wrapped__, self.settings)
 
 
 class _Twin:
     """What an optimized module has of its own. All else, its `__dict__` included, is the original's."""
 
-    def __init__(self, original: nn.Module, options: Options, dynamic: bool | None) -> None:
+    def __init__(self, original: nn.Module, settings: Settings) -> None:
         self.original = original
         self.replacement: Callable[..., Any] | None = None  # what was assigned to the twin's `forward`
-        self._function = _Function(original.forward, options, dynamic)
+        self._function = _Function(original.forward, settings)
 
     @property
     def function(self) -> _Function:
         if (forward := self.original.forward) != self._function.__wrapped__:
-            self._function = _Function(forward, *self._function.settings)
+            self._function = _Function(forward, self._function.settings)
         return self._function
 
 
@@ -145,27 +113,59 @@ class _Forward:
         _twins[module].replacement = forward
 
 
+_set_class = vars(object)["__class__"].__set__
+
+
+def _follow_class(twin: nn.Module) -> bool:
+    """`parametrize` and lazy modules change a module's class. Whether the original's had been changed."""
+    state = None if torch.compiler.is_compiling() else _twins.get(twin)
+    if state is None or type(twin).__bases__[0] is type(state.original):
+        return False
+    kind: Any = type(state.original)
+    _set_class(twin, _twin_class(kind))
+    return True
+
+
+def _class_of(twin: nn.Module) -> type:
+    _follow_class(twin)
+    return type(twin).__bases__[0]
+
+
+def _change_class(twin: nn.Module, kind: type[nn.Module]) -> None:
+    _set_class(_twins[twin].original if twin in _twins else twin, kind)
+    _follow_class(twin)
+
+
 def _init_plainly(module: nn.Module, *args: Any, **kwargs: Any) -> None:
     """A module can make others of its own class, as slicing a Sequential does. Those are ordinary modules."""
-    module.__class__ = type(module).__bases__[0]
+    _set_class(module, type(module).__bases__[0])
     type(module).__init__(module, *args, **kwargs)
 
 
 def _reduce_twin(twin: nn.Module, _: Any) -> Any:
     state = _twins[twin]
-    return _optimize, (state.original, *state.function.settings)
+    return _optimize, (state.original, state.function.settings)
 
 
 def _copy_twin(twin: nn.Module, memo: dict[int, Any]) -> Any:
     state = _twins[twin]
-    return _optimize(copy.deepcopy(state.original, memo), *state.function.settings)
+    return _optimize(copy.deepcopy(state.original, memo), state.function.settings)
 
 
 @functools.lru_cache(maxsize=256)
 def _twin_class(kind: type[nn.Module]) -> type[nn.Module]:
+    def get_missing(twin: nn.Module, name: str) -> Any:
+        return getattr(twin, name) if _follow_class(twin) else kind.__getattr__(twin, name)
+
+    def set_attribute(twin: nn.Module, name: str, value: Any) -> None:
+        (setattr if _follow_class(twin) else kind.__setattr__)(twin, name, value)
+
     members = {
         "__module__": kind.__module__,
         "__doc__": kind.__doc__,
+        "__class__": property(_class_of, _change_class),
+        "__getattr__": get_missing,
+        "__setattr__": set_attribute,
         "__init__": _init_plainly,
         "__reduce_ex__": _reduce_twin,
         "__deepcopy__": _copy_twin,

@@ -1,5 +1,6 @@
 """How Dynamo is set up while it traces one frame for `optimize`. All of it is undone afterwards."""
 
+import itertools
 import logging
 import operator
 import os
@@ -14,13 +15,17 @@ import torch
 from torch import fx
 
 from torchtidy import compat
+from torchtidy.dynamo import python_state
 from torchtidy.dynamo.handlers import has_handler
+from torchtidy.fx.deadline import seconds_left
 from torchtidy.fx.metadata import leaves
 from torchtidy.fx.nodes import example_of, frames_of
 from torchtidy.source.places import is_framework
 
 # Dynamo unrolls every loop, at about a millisecond a node.
 MAX_NODES = 50_000
+# Of the time that is left. The rest is for the passes, or else for the functions that this one calls.
+_TRACERS_SHARE = 0.6
 
 _INDEXING = (operator.getitem, operator.setitem)
 _UPDATERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -28,7 +33,6 @@ _LEFT_ALONE = (
     *_UPDATERS,
     torch.utils.data.DataLoader,
     torch.utils.data.Dataset,
-    compat.loader_iterator_base(),
 )
 _OPTIM_FOLDER = os.path.dirname(torch.optim.__file__) + os.sep
 _BACKWARD = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -44,9 +48,12 @@ class TooLarge(BaseException):
     """Not an `Exception`, or Dynamo would take it for the user's and trace the same code again."""
 
 
+class OutOfTime(BaseException):
+    """One function has taken its share of the time for tracing."""
+
+
 @contextmanager
 def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool = False) -> Iterator[None]:
-    lock, logger_name, (owner, runner), disabled = compat.dynamo_internals()
     settings: dict[str, Any] = {
         "trace_numpy": False,  # it would draw NumPy's random numbers from torch
         # By default Dynamo misses a hook that is added later, and retraces as a module counts its calls.
@@ -63,22 +70,37 @@ def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool
         settings["enable_dynamo_decompositions"] = False
         settings["optimize_ddp"] = False  # without a compiler, gradients are ready one by one in any case
     with ExitStack() as stack:
-        stack.enter_context(lock)
+        stack.enter_context(compat.compile_lock())
         stack.enter_context(compat.dynamo_settings(**settings))
-        watched = _watching(getattr(owner, runner), through_tensor_indices)
-        stack.enter_context(mock.patch.object(owner, runner, watched))
-        stack.enter_context(mock.patch.object(*compat.numpy_tracer(_numpy_number)))
-        stack.enter_context(mock.patch.object(*compat.index_tracer(_is_only_an_index)))
-        if not for_compiler:
-            stack.enter_context(mock.patch.object(*compat.custom_function_tracer(), _leave_custom_function))
-        for method in _optimizer_methods():
-            stack.enter_context(mock.patch.object(method, disabled, True, create=True))
+        for patch in patches(through_tensor_indices=through_tensor_indices, for_compiler=for_compiler):
+            stack.enter_context(mock.patch.object(*patch, create=True))
         # What Dynamo would warn of is kept in `rewrites.graph_breaks`. Asking for its logs still works.
-        logger = logging.getLogger(logger_name)
+        logger = logging.getLogger(compat.DYNAMO_LOGGER)
         if logger.getEffectiveLevel() == logging.WARNING:
             stack.callback(logger.setLevel, logger.level)
             logger.setLevel(logging.CRITICAL)
         yield
+
+
+def patches(*, through_tensor_indices: bool, for_compiler: bool) -> list[compat.Patch]:
+    """Every change that is made to Dynamo. docs/architecture.md lists them, and each has a canary test."""
+    chosen = [
+        compat.node_runner(_watching(through_tensor_indices)),
+        compat.instruction_tracer(_keeping_time()),
+        compat.numpy_tracer(_numpy_number),
+        compat.index_tracer(_is_only_an_index),
+        compat.without_tracers_warnings(),
+        *python_state.patches(),
+        *map(compat.untraced, _optimizer_methods()),
+    ]
+    if not for_compiler:  # a compiler may draw numbers, and makes its own backward
+        chosen += compat.without_rewinding_random_streams()
+        chosen.append(compat.custom_function_tracer(_leave_custom_function))
+    return chosen
+
+
+def is_backward(code: CodeType) -> bool:
+    return any(code is function.__code__ for function in _BACKWARD)
 
 
 def is_always_left_alone(code: CodeType) -> bool:
@@ -86,15 +108,18 @@ def is_always_left_alone(code: CodeType) -> bool:
 
 
 def is_left_alone(frame: Any) -> bool:
-    """Whether a frame is backward, part of an optimizer or a loader, or a wrapper around one."""
+    """Whether a frame is backward, builds a module, or belongs to an optimizer or a loader."""
     code = frame.f_code
     if is_always_left_alone(code):
         return True
     names = code.co_varnames
     first = frame.f_locals.get(names[0]) if names else None
-    if names[:1] == ("args",) and isinstance(first, tuple) and first:
-        return is_framework(code.co_filename) and isinstance(first[0], _LEFT_ALONE)
-    return names[:1] == ("self",) and isinstance(first, _LEFT_ALONE)
+    kinds: tuple[type, ...] = (*_LEFT_ALONE, compat.loader_iterator_base())
+    if code.co_name == "__init__":
+        kinds += (torch.nn.Module,)
+    if names[:1] == ("args",) and type(first) is tuple and first:
+        return is_framework(code.co_filename) and issubclass(type(first[0]), kinds)
+    return names[:1] == ("self",) and issubclass(type(first), kinds)
 
 
 def indexes_with_tensor(gm: fx.GraphModule) -> bool:
@@ -106,10 +131,10 @@ def indexes_with_tensor(gm: fx.GraphModule) -> bool:
     )
 
 
-def _watching(run_node: Callable[..., Any], through_tensor_indices: bool) -> Callable[..., Any]:
+def _watching(through_tensor_indices: bool) -> Callable[..., Any]:
     count = 0
 
-    def watched(tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+    def watched(run_node: Any, tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
         nonlocal count
         count += 1
         if count > MAX_NODES:
@@ -124,6 +149,17 @@ def _watching(run_node: Callable[..., Any], through_tensor_indices: bool) -> Cal
         return run_node(tracer, node, args, *rest)
 
     return watched
+
+
+def _keeping_time() -> Callable[[], None]:
+    reserve = seconds_left() * (1 - _TRACERS_SHARE)
+    instructions = itertools.count()
+
+    def check() -> None:
+        if next(instructions) % 64 == 0 and seconds_left() < reserve:
+            raise OutOfTime
+
+    return check
 
 
 def _numpy_number(function: Any, *constants: Any) -> int | float | None:
@@ -152,7 +188,7 @@ def _is_only_an_index(kind: type) -> bool:
     return hasattr(kind, "__index__") and not any(hasattr(kind, name) for name in others)
 
 
-def _leave_custom_function(*_: Any, **__: Any) -> None:
+def _leave_custom_function() -> None:
     raise compat.graph_break("a custom autograd function, whose second derivative tracing would lose")
 
 

@@ -11,6 +11,7 @@ from torch import fx
 from torchtidy import compat
 from torchtidy.errors import TorchtidyError
 from torchtidy.fx.base import Declined, Matched, NotFaster, Pass
+from torchtidy.fx.deadline import seconds_left
 from torchtidy.fx.editor import Editor
 from torchtidy.fx.fallback import with_fallback
 from torchtidy.fx.integers import integer_attributes, with_integers
@@ -118,7 +119,7 @@ class _Rewriter:
         settled: dict[str, Lifted] = {}
         for each in [*chosen] * _MAX_SWEEPS:
             for _ in range(_MAX_ROUNDS):
-                if settled.get(each.name) is self._lifted:
+                if settled.get(each.name) is self._lifted or seconds_left() < 0:
                     break
                 settled[each.name] = self._lifted
                 self._round(each)
@@ -133,6 +134,8 @@ class _Rewriter:
         declined = self._declined[each.name] = []
         try:
             for match in each.find(lifted.graph):
+                if seconds_left() < 0:
+                    break
                 if accepted.overlaps(match.ops):
                     continue
                 try:
