@@ -100,6 +100,11 @@ def test_a_slower_run_on_another_device_is_called_that():
     assert "the devices differ: CPU and A100" in text
 
 
+def test_a_small_difference_between_separate_runs_is_called_noise():
+    text = comparison_text.render(compare(summary(), summary(step_time_s=0.109)), Style())
+    assert "within the noise" in text and "slower" not in text
+
+
 def test_the_gate_takes_each_findings_share_of_the_step():
     large, small, tiny = (
         finding("a", saving_s=0.06),

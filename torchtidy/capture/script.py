@@ -8,16 +8,14 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.util import find_spec
+from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.errors import TorchtidyError
+from torchtidy.imports import after_importing
 from torchtidy.source.places import is_framework
 
 if TYPE_CHECKING:
@@ -45,14 +43,18 @@ class Script:
         self._globals: dict[str, Any] = {}  # kept, so that the model outlives the script
         self._pid = os.getpid()
         if not is_module:
-            _check_readable(Path(self.name))
+            check_readable(Path(self.name))
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(self.name))
 
-    def run(self) -> int:
-        """Returns the code that `python` would exit with, having printed what it would print."""
+    def run(self, *, on_torch: Callable[[], None] | None = None) -> int:
+        """Returns the code that `python` would exit with, having printed what it would print.
+
+        The session opens, or `on_torch` is called instead, only once the script has imported torch: before
+        that, it may set up its environment, such as OMP_NUM_THREADS.
+        """
         sys.argv = [self.name, *self._arguments]
         try:
-            with _after_importing_torch(self._open):
+            with after_importing("torch", on_torch or self._open):
                 try:
                     self._execute()
                 finally:
@@ -78,6 +80,9 @@ class Script:
                 "`torchrun -m torchtidy run`, or use torchtidy.profile() in each of them."
             ]
         return []
+
+    def mentions_training(self) -> bool:
+        return self._mentions(_TRAINING)
 
     def _execute(self) -> None:
         if self._is_module:
@@ -114,7 +119,7 @@ class Script:
         if session.detector.signal >= Signal.OPTIMIZER or session.steps > _MOST_BATCHES_BEFORE_AN_OPTIMIZER:
             return False
         if self._trains is None:
-            self._trains = self._mentions(_TRAINING) or bool(instances_of(torch.optim.Optimizer))
+            self._trains = self.mentions_training() or bool(instances_of(torch.optim.Optimizer))
         return self._trains
 
     def _mentions(self, pattern: re.Pattern[str]) -> bool:
@@ -122,7 +127,7 @@ class Script:
         return any(map(pattern.search, linecache.getlines(main or "")))
 
 
-def _check_readable(path: Path) -> None:
+def check_readable(path: Path) -> None:
     if path.is_dir() and not (path / "__main__.py").is_file():
         raise TorchtidyError(f"cannot run {path}: it is a folder with no __main__.py")
     if not path.exists():
@@ -149,44 +154,3 @@ def _from_script(traceback: TracebackType | None) -> TracebackType | None:
     while traceback is not None and is_framework(traceback.tb_frame.f_code.co_filename):
         traceback = traceback.tb_next
     return traceback
-
-
-@contextmanager
-def _after_importing_torch(then: Callable[[], None]) -> Iterator[None]:
-    """A script may set up its environment, such as OMP_NUM_THREADS, before it imports torch."""
-    watcher = _ImportWatcher(then)
-    if "torch" in sys.modules:
-        then()
-    else:
-        sys.meta_path.insert(0, watcher)
-    try:
-        yield
-    finally:
-        with suppress(ValueError):
-            sys.meta_path.remove(watcher)
-
-
-class _ImportWatcher(MetaPathFinder):
-    def __init__(self, then: Callable[[], None]) -> None:
-        self._then = then
-        self._is_finding = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self._is_finding:
-            return None
-        self._is_finding = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._is_finding = False
-        loader: Any = spec and spec.loader
-        if loader is not None:
-            execute = loader.exec_module
-
-            def execute_and_tell(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                self._then()
-
-            loader.exec_module = execute_and_tell
-        return spec

@@ -21,6 +21,7 @@ _COMMANDS = {
     "analyze": "report on saved traces",
     "explain": "show the manual of a pattern, or list them all",
     "bench": "benchmark the FX passes",
+    "compare": "run two versions of a script in turns: which is faster, and are the numbers the same?",
     "diff": "compare the reports from before and after a change",
 }
 _DESCRIPTION = "Find what makes a PyTorch step slow, and what fixing it saves."
@@ -29,6 +30,7 @@ torchtidy run -o report.html train.py --epochs 1
 torchtidy analyze trace.json.gz
 torchtidy explain split-cat
 torchtidy bench split-cat --device cuda
+torchtidy compare --against main train.py
 torchtidy diff before.json after.json
 """
 _EXIT_CODES = "exit codes: 0 done, 1 a gate tripped, 2 bad usage or input"

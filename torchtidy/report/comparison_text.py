@@ -9,6 +9,7 @@ from torchtidy.report.terminal import Style
 from torchtidy.report.wording import duration
 
 _LOOKS = {"gone": "green", "new": "red", "changed": "yellow"}
+_NOISE = 1.25  # how far apart two runs of the same code can be, one after the other
 
 
 def render(comparison: Comparison, style: Style) -> str:
@@ -30,6 +31,8 @@ def _step_time(comparison: Comparison) -> str:
     if min(before, after) <= 0 or before == after:
         return text
     ratio = wording.times(max(before, after) / min(before, after))
+    if max(before, after) / min(before, after) <= _NOISE:
+        return f"{text} (within the noise of separate runs: `torchtidy compare` can tell)"
     return f"{text} ({ratio} {'faster' if after < before else 'slower'})"
 
 

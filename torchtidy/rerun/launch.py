@@ -1,0 +1,65 @@
+"""The start of a `ScriptProcess`: protection, seeds, and the script as `python` would run it."""
+
+import builtins
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+from torchtidy.capture.script import Script
+from torchtidy.imports import after_importing
+from torchtidy.rerun.messages import WATCH
+from torchtidy.rerun.protection import protect
+
+_SEED = 0
+
+
+def start() -> None:
+    protect()
+    _, _, module, descriptor, *command = sys.argv
+    os.set_inheritable(int(descriptor), False)
+    with _seeded():
+        import_module(module).main(Connection(int(descriptor)), command)
+
+
+def script_of(command: list[str], *, steps: int | None = None) -> Script:
+    is_module = command[0] == "-m"
+    return Script(command[is_module:], is_module=is_module, skip=0, steps=steps)
+
+
+def main(connection: Connection, command: list[str]) -> None:
+    """Runs the script under a `Stepper`."""
+    script = script_of(command)
+    finish: list[Callable[[dict[str, Any]], None]] = []
+
+    def attach() -> None:
+        from torchtidy.rerun.stepper import Stepper
+
+        sys.modules["torch"].manual_seed(_SEED)
+        finish.append(Stepper(connection, script.mentions_training).finish)
+
+    code = script.run(on_torch=attach)
+    if code == 0 and finish:
+        finish[0](vars(sys.modules["__main__"]))
+    elif code == 0:
+        print("it never imported torch", file=sys.stderr)
+    exit_at_once(code or 1)
+
+
+def exit_at_once(code: int) -> None:
+    """Exit handlers might wait for threads, or print after the error."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(code)
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    random.seed(_SEED)
+    setattr(builtins, WATCH, lambda name, value: value)
+    with after_importing("numpy.random", lambda: sys.modules["numpy.random"].seed(_SEED)):
+        yield

@@ -1,0 +1,67 @@
+"""One running version, as the command sees it."""
+
+import time
+from pathlib import Path
+
+from torchtidy.errors import TorchtidyError
+from torchtidy.rerun import launch
+from torchtidy.rerun.messages import Request, Turn
+from torchtidy.rerun.versions import Version
+from torchtidy.rerun.workspace import ScriptProcess
+
+PATIENCE_S = 600.0  # for a step, where nothing is known about how long it should take
+WARM_UP_STEPS = 2
+
+
+class OutOfTime(TorchtidyError):
+    """The caller's deadline has passed."""
+
+
+class Side:
+    """It is paused, with all its processes, except between `ask` and `answer`."""
+
+    def __init__(self, scratch: Path, version: Version, deadline: float) -> None:
+        self.process = ScriptProcess(scratch, version, launch.__name__)
+        self.losses: list[list[float]] = []  # of each step so far
+        self.helpers = 0  # the processes that it has started
+        self.waited_s = 0.0  # for the last answer
+        self.warm_up_s = 0.0  # what its first steps took
+        self.last: Turn | None = None
+        self._deadline = deadline
+        self._asked_at = time.monotonic()
+
+    def __enter__(self) -> "Side":
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.process.end()
+
+    @property
+    def has_ended(self) -> bool:
+        return self.last is not None and self.last.has_ended
+
+    def ask(self, request: Request) -> None:
+        self._asked_at = time.monotonic()
+        self.process.send(request)
+        self.process.resume()
+
+    def answer(self, patience_s: float = PATIENCE_S) -> Turn:
+        patient_until = time.monotonic() + patience_s
+        while not self.process.has_news():
+            if time.monotonic() > self._deadline:
+                raise OutOfTime("the time budget ended")
+            if time.monotonic() > patient_until:
+                raise self.process.failure(
+                    f"hung in step {len(self.losses) + 1}: nothing for {patience_s:.0f} s"
+                )
+        turn: Turn = self.process.receive()
+        self.waited_s = time.monotonic() - self._asked_at
+        self.helpers = self.process.pause()
+        self.warm_up_s += sum(turn.times_s[: max(0, WARM_UP_STEPS - len(self.losses))])
+        self.losses += turn.losses
+        self.last = turn
+        return turn
+
+    def run(self, request: Request, patience_s: float = PATIENCE_S) -> Turn:
+        self.ask(request)
+        return self.answer(patience_s)

@@ -1,0 +1,79 @@
+"""From the times of paired turns to a speedup."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+from torchtidy.measure.paired import PairedTimes, Spread
+
+Verdict = Literal["faster", "slower", "no difference"]
+
+FEWEST_TURNS = 6  # the fewest from which the sign test gives an interval
+_TURNS_TO_SETTLE = 16
+# Two processes of one program differ by a percent or two, through the layout of their memory.
+_BEYOND_DOUBT, _WORTH_SAYING = 1.01, 1.025
+_NARROW, _NARROW_IF_LARGE, _LARGE = 1.05, 1.1, 1.2
+_SLACK = 1.05
+
+
+@dataclass
+class Turns:
+    before_s: list[float] = field(default_factory=list)  # the mean step of each turn
+    after_s: list[float] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.before_s)
+
+    def add(self, before_s: list[float], after_s: list[float]) -> None:
+        if steps := min(len(before_s), len(after_s)):
+            self.before_s.append(fmean(before_s[:steps]))
+            self.after_s.append(fmean(after_s[:steps]))
+
+    def times(self) -> PairedTimes:
+        """Turns are joined until their median ratio agrees with that of all the time taken.
+
+        A median alone would overlook work that comes every few steps, such as starting a loader's workers.
+        """
+        size, overall = 1, self._overall()
+        while len(self) // size >= FEWEST_TURNS:
+            speedup = (joined := self._joined(size)).speedup()
+            if speedup.low / _SLACK <= overall <= speedup.high * _SLACK:
+                return joined
+            size += 1
+        return self._joined(1)
+
+    def speedup(self) -> Spread:
+        found, overall = self.times().speedup(), self._overall()
+        if found.low / _SLACK <= overall <= found.high * _SLACK:
+            return found
+        return Spread(found.median, min(found.low, overall), max(found.high, overall))
+
+    def is_settled(self) -> bool:
+        if len(self) < _TURNS_TO_SETTLE:
+            return False
+        speedup = self.speedup()
+        if speedup.low > 1 / _WORTH_SAYING and speedup.high < _WORTH_SAYING:
+            return True
+        least = max(speedup.low, 1 / speedup.high)
+        width = _NARROW_IF_LARGE if least > _LARGE else _NARROW
+        return least > _WORTH_SAYING and speedup.high / speedup.low <= width
+
+    def _joined(self, size: int) -> PairedTimes:
+        starts = range(0, len(self) - size + 1, size)
+        return PairedTimes(
+            [[fmean(side[at : at + size]) for at in starts] for side in (self.before_s, self.after_s)]
+        )
+
+    def _overall(self) -> float:
+        """Without the longest turn, which may hold something that happens once."""
+        pairs = sorted(zip(self.before_s, self.after_s, strict=True), key=sum)
+        kept = pairs[:-1] or pairs
+        return sum(before for before, _ in kept) / sum(after for _, after in kept)
+
+
+def verdict_of(speedup: Spread) -> Verdict:
+    if speedup.low > _BEYOND_DOUBT and speedup.median >= _WORTH_SAYING:
+        return "faster"
+    if speedup.high < 1 / _BEYOND_DOUBT and speedup.median <= 1 / _WORTH_SAYING:
+        return "slower"
+    return "no difference"
