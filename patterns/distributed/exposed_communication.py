@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchtidy.costs import device
-from torchtidy.costs.collectives import Collectives
+from torchtidy.costs.collectives import CollectiveRows
 from torchtidy.costs.kernel_saving import KernelSaving
 from torchtidy.costs.timeline import Change
 from torchtidy.costs.work import own_rows
@@ -94,7 +94,7 @@ class ExposedCommunication(Pattern):
 
     def check(self, run: Run) -> Iterator[Match]:
         timeline, host, events = run.timeline, run.trace.host, run.trace.device
-        collectives = run.shared(Collectives.of)
+        collectives = run.shared(CollectiveRows.of)
         if not collectives.spans.any() and not (device.uses_device(run) and collectives.kernels.any()):
             return
         needless = mask_of(host, own_rows(run.matches.get("redundant-allreduce", ())))
@@ -128,7 +128,7 @@ class ExposedCommunication(Pattern):
 def _advice(run: Run, kernels: Mask, spans: Mask, exposed: Intervals) -> tuple[str, Safety, Site]:
     """For the kind of collective that is exposed longest."""
     timeline, host = run.timeline, run.trace.host
-    collectives = run.shared(Collectives.of)
+    collectives = run.shared(CollectiveRows.of)
 
     def exposed_ns(calls: Mask, started: Mask) -> int:
         launched = Intervals.of(run.trace.device, kernels & timeline.kernels.launched_by(calls))

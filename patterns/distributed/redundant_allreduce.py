@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from torchtidy.costs import device
-from torchtidy.costs.collectives import Collectives
+from torchtidy.costs.collectives import CollectiveRows
 from torchtidy.costs.kernel_saving import KernelSaving
 from torchtidy.costs.timeline import Change, removing
 from torchtidy.model.match import Match, Skip
@@ -66,7 +66,7 @@ class RedundantAllreduce(Pattern):
         forwards = np.flatnonzero(host.outermost(host.named(vocabulary.DDP_FORWARD)))
         if len(forwards) < 2:
             return
-        collectives = run.shared(Collectives.of)
+        collectives = run.shared(CollectiveRows.of)
         forwards = forwards[np.argsort(host.start[forwards])]
         passes = _backward_passes(run, collectives.gradient_calls, host.start[forwards])
         wasted = [calls for calls in _superseded(run, passes) if timeline.steady_host[calls[0]]]

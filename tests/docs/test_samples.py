@@ -41,7 +41,7 @@ def train_step(batch):
     return loss
 """
 # A pattern that a page defines would take part in every later test, so such a page gets its own process.
-DEFINES_A_PATTERN = re.compile(r"^class \w+\((?:torchtidy\.)?Pattern\)", re.MULTILINE)
+DEFINES_A_PATTERN = re.compile(r"^class \w+\((?:torchtidy\.Pattern|Rule)\b", re.MULTILINE)
 
 
 @pytest.fixture

@@ -15,15 +15,15 @@ _ALL_REDUCE = r"^c10d::allreduce_|^nccl:all_reduce$"
 
 
 @dataclass(frozen=True)
-class Collectives:
-    """Of the steady state. Get it with `run.shared(Collectives.of)`."""
+class CollectiveRows:
+    """Of the steady state. Get it with `run.shared(CollectiveRows.of)`."""
 
     kernels: Mask  # over the device's events
     spans: Mask  # over the host's: those that run on the backend's threads
     gradient_calls: Mask  # over the host's: where DDP starts the all-reduce of a bucket
 
     @classmethod
-    def of(cls, run: Run) -> Collectives:
+    def of(cls, run: Run) -> CollectiveRows:
         timeline, host = run.timeline, run.trace.host
         calls = host.matching(_ALL_REDUCE)
         if calls.any():

@@ -15,6 +15,7 @@ from torchtidy.model.finding import Finding
 from torchtidy.model.summary import Summary
 from torchtidy.report import profile_tables, wording
 from torchtidy.report.wording import one_line
+from torchtidy.rules.discovery import patterns
 
 _SCREEN_LINES = 40
 _WIDTH = 100
@@ -222,7 +223,8 @@ def _ranks(summary: Summary, style: Style) -> list[str]:
     lines = style.table(rows, wording.RANK_HEADERS, right=(0, 1, 2, 3))
     lines += _more(len(summary.ranks) - len(rows), style)
     # The evidence for a straggler belongs here, unless it is the first finding and so shown in full.
-    straggler = next((it for it in (summary.findings + summary.minor) if it.pattern == "straggler"), None)
+    between_ranks = {slug for slug, pattern in patterns().items() if pattern.compares_ranks}
+    straggler = next((it for it in (summary.findings + summary.minor) if it.pattern in between_ranks), None)
     if straggler is not None and [straggler] != summary.findings[:1]:
         lines += style.wrap(straggler.message, indent="  ", most=5)
     return lines

@@ -27,6 +27,9 @@ class Pattern(ABC):
     covers: ClassVar[tuple[str, ...]] = ()
     # A pattern that reports what others leave unexplained runs after those with a lower number.
     residual: ClassVar[int] = 0
+    # What PyTorch's pattern matcher called it, for the scripts that read that tool's file.
+    pytorch_name: ClassVar[str | None] = None
+    compares_ranks: ClassVar[bool] = False
 
     @abstractmethod
     def check(self, run: Run) -> Iterable[Match]:

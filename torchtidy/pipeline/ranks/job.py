@@ -32,7 +32,7 @@ _END_TOLERANCE_SHARE = 0.5
 _END_TOLERANCE_NS = 200_000
 
 
-class Waits(NamedTuple):
+class RankWaits(NamedTuple):
     seconds: Floats  # ranks by collectives; NaN where a rank took no part
     step: Column  # of each collective, counted from 0
     lead_up: list[str]  # what the rank that came last to each had been doing
@@ -59,7 +59,7 @@ _Key = tuple[int, tuple[str, str]]  # the step and the kind
 _Group = dict[int, _Series]  # by the rank's position in the job
 
 
-class Recording:
+class RankRecording:
     """A rank's details from all its files, in a compact form with names shared between ranks."""
 
     def __init__(self, details: Sequence[RankDetail]) -> None:
@@ -85,14 +85,14 @@ class Recording:
 @dataclass(eq=False)
 class Job:
     rows: list[RankRow]  # by rank
-    recordings: list[Recording]  # one for each row
+    recordings: list[RankRecording]  # one for each row
 
     @cached_property
     def step_time_s(self) -> float:
         return median(row.step_time_s for row in self.rows)
 
     @cached_property
-    def waits(self) -> Waits:
+    def waits(self) -> RankWaits:
         return _waits(self.recordings)
 
     @cached_property
@@ -111,6 +111,8 @@ class Job:
 class JobPattern(Pattern):
     """A pattern that shows only between ranks. Its findings' `ranks` are those that hold the job up."""
 
+    compares_ranks = True
+
     def check(self, run: Run) -> Iterable[Match]:
         if (run.trace.header.world_size or 1) > 1:
             raise Skip(
@@ -123,7 +125,7 @@ class JobPattern(Pattern):
         """Yield what the comparison shows, or raise `Skip`."""
 
 
-def _waits(recordings: Sequence[Recording]) -> Waits:
+def _waits(recordings: Sequence[RankRecording]) -> RankWaits:
     paired = _pair_up(recordings)
     offsets = _clock_offsets(group for _, group in paired)
     blocks = [np.empty((len(recordings), 0))]
@@ -143,10 +145,12 @@ def _waits(recordings: Sequence[Recording]) -> Waits:
         steps += [step] * len(same)
         last = duration.argmin(axis=0)
         lead_ups += [series[last[index]].lead_up[index] for index in same]
-    return Waits(np.hstack(blocks), np.unique(np.array(steps, np.int64), return_inverse=True)[1], lead_ups)
+    return RankWaits(
+        np.hstack(blocks), np.unique(np.array(steps, np.int64), return_inverse=True)[1], lead_ups
+    )
 
 
-def _pair_up(recordings: Sequence[Recording]) -> list[tuple[int, _Group]]:
+def _pair_up(recordings: Sequence[RankRecording]) -> list[tuple[int, _Group]]:
     """For each step and kind of collective, the ranks that ran it the usual number of times."""
     groups: defaultdict[_Key, _Group] = defaultdict(dict)
     for rank, recording in enumerate(recordings):

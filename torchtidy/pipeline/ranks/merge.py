@@ -17,7 +17,7 @@ from torchtidy.estimate.ranking import LARGEST_SHARE, keep_within_step
 from torchtidy.model.finding import Finding, Skipped
 from torchtidy.model.match import Skip
 from torchtidy.model.summary import RankRow, Summary
-from torchtidy.pipeline.ranks.job import Job, JobPattern, Recording
+from torchtidy.pipeline.ranks.job import Job, JobPattern, RankRecording
 from torchtidy.pipeline.ranks.roster import RankFile, listed
 from torchtidy.rules.discovery import patterns
 from torchtidy.rules.settings import Settings
@@ -114,7 +114,7 @@ class _Merge:
             )
             self._manuals.update(summary.manuals)
             self._totals_s[rank] = summary.total_saving_s
-        self._job.recordings.append(Recording([row.detail for row in rows if row.detail is not None]))
+        self._job.recordings.append(RankRecording([row.detail for row in rows if row.detail is not None]))
         self._job.rows.append(
             replace(
                 rows[-1],
