@@ -78,7 +78,7 @@ class LineFollower:
         self._roles: dict[int, tuple[Role, Phase | None, CodeType]] = {}
         self._arithmetic: dict[tuple[int, int], SourceLine | None] = {}
         self._closures: set[int] = set()  # the code that optimizers were given to call, by id
-        self._in_setup = False
+        self._in_setup = self._in_op = False
 
     def start(self) -> None:
         self.is_active = True
@@ -131,7 +131,7 @@ class LineFollower:
 
     @compat.hide_from_dynamo
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Tracer | None:
-        if self._in_setup or self.is_paused or not self.is_active:
+        if self._in_setup or self._in_op or self.is_paused or not self.is_active:
             return None
         try:
             role, phase, _ = self._role(frame)
@@ -140,6 +140,9 @@ class LineFollower:
             if role is Role.UNRELATED:
                 self.listener.on_idle_line()
                 return None
+            if role is Role.INSIDE_OP:
+                self._in_op = True
+                return self._end_op
             if role is Role.SETUP:
                 self._in_setup = True
                 self.listener.on_pause(True)
@@ -156,6 +159,10 @@ class LineFollower:
         if event == "return" and self._in_setup:
             self._in_setup = False
             self.listener.on_pause(False)
+
+    @compat.hide_from_dynamo
+    def _end_op(self, frame: FrameType, event: str, arg: Any) -> None:
+        self._in_op &= event != "return"
 
     def _enter(self, frame: FrameType, role: Role, phase: Phase | None) -> _RunningFrame:
         caller = self.current

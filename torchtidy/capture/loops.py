@@ -28,6 +28,17 @@ class Block:
         return True  # entered from a helper that has since returned, so nothing can be told
 
 
+def running_loops(innermost: FrameType) -> set[tuple[int, CodeType, int]]:
+    """Each loop that the program is in: its frame, its code and where it starts."""
+    own = (frame for frame in frames_from(innermost) if not is_framework(frame.f_code.co_filename))
+    return {
+        (id(frame), frame.f_code, start)
+        for frame in own
+        for start, end in _loops(frame.f_code)
+        if start <= frame.f_lasti <= end
+    }
+
+
 def _in_loop(frame: FrameType, *, after: int) -> bool:
     return any(after < start <= frame.f_lasti <= end for start, end in _loops(frame.f_code))
 

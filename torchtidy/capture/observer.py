@@ -9,15 +9,14 @@
 """
 
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from torchtidy import compat
 from torchtidy.capture.quiet import without_native_log
+from torchtidy.capture.scratch import ScratchFile, write_failure
 from torchtidy.graph.recording.file import MARK, NEW_THREAD, UNREADABLE
 
 _PADDING = 2048
@@ -33,20 +32,28 @@ class CannotObserve(Exception):
 class Observer:
     _may_add_at = 0.0
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self) -> None:
         self.position = 0  # in the file, up to which it has been read
-        self._path = Path(tempfile.mkdtemp(dir=folder), "ops.json")
+        self.nodes = 0  # up to there
+        self.failure: OSError | None = None
         self._lock = threading.Lock()
         self._pauses = 1
         self._threads = 0
         self._loses_padding = False
         time.sleep(max(Observer._may_add_at - time.monotonic(), 0))
-        compat.add_observer(str(self._path))
-        if not self._path.exists():
-            raise CannotObserve("Another ExecutionTraceObserver was registered, so no dataflow was recorded.")
+        try:
+            self._file = ScratchFile(compat.add_observer)
+        except FileNotFoundError:
+            raise CannotObserve(
+                "Another ExecutionTraceObserver was registered, so no dataflow was recorded."
+            ) from None
         self._is_registered = True
-        with self.observing():
-            self._pad(_PADDING)
+        try:
+            with self.observing():
+                self._pad(_PADDING)
+        except BaseException:
+            self.remove()
+            raise
 
     def remove(self) -> None:
         if self._threads > 1:
@@ -69,8 +76,11 @@ class Observer:
             try:
                 yield
             finally:
+                size = self._file.size
                 for _ in range(_MARKS_TO_FLUSH):
                     compat.close_range(compat.open_range(MARK))
+                if self._file.size == size and self._pauses == 0:
+                    self.failure = write_failure("the recording", size)
                 self.catch_up()
                 self.count_pause(1)
 
@@ -93,6 +103,7 @@ class Observer:
         """What has been written since the last call. Call it often: it makes up for lost padding."""
         text = self.read(self.position)
         self.position += len(text)
+        self.nodes += text.count(b'"ctrl_deps"')
         self._threads += text.count(NEW_THREAD)
         lost = text.count(UNREADABLE)
         self._loses_padding |= lost > 0
@@ -101,9 +112,7 @@ class Observer:
         return text
 
     def read(self, start: int, end: int | None = None) -> bytes:
-        with self._path.open("rb") as file:  # anew, as a forked child would share an open file's position
-            file.seek(start)
-            return file.read(None if end is None else end - start)
+        return self._file.read(start, end)
 
     def _pad(self, count: int) -> None:
         """A range that ends while the observer is off stays on its stack, and is never written."""

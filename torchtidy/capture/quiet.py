@@ -18,6 +18,10 @@ _CHATTER = re.compile(
     rb"|\[W[^\]\n]*(?:execution_trace_observer|kineto_shim|collection)\.cpp).*\n",
     re.MULTILINE,
 )
+_COMPLAINT = re.compile(rb"^(?:WARNING|ERROR):\d{4}-\d\d-\d\d [\d:]+ \d+:\d+ \S+\] (.*)", re.MULTILINE)
+
+# Of the whole process, since Kineto says only once that it cannot reach the device.
+kineto_errors: dict[str, None] = {}
 
 
 @contextmanager
@@ -38,7 +42,9 @@ def _diverted_stderr() -> Iterator[None]:
         finally:
             os.dup2(real.fileno(), _STDERR)
             caught.seek(0)
-            real.write(_CHATTER.sub(b"", caught.read()))
+            text = caught.read()
+            kineto_errors.update((line.decode(errors="replace"), None) for line in _COMPLAINT.findall(text))
+            real.write(_CHATTER.sub(b"", text))
 
 
 @contextmanager

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from torchtidy import compat
+from torchtidy.capture import limits
 from torchtidy.capture.backward import around_backward
+from torchtidy.capture.clock import active_device
 from torchtidy.capture.lines import LineFollower
 from torchtidy.capture.observer import Observer
 from torchtidy.capture.signals import pass_on_if_the_users
@@ -22,9 +24,9 @@ from torchtidy.graph.recording.notes import BACKWARD_RANGE, Backward, Line, Note
 from torchtidy.source.places import Site
 from torchtidy.trace.trace import Trace
 
-MOST_BYTES = 256 << 20  # about 250,000 calls and marked lines
+MOST_BYTES = 256 << 20  # on disk
 MOST_LINES = 2_000_000
-TOO_MANY_OPS = "it runs more ops than a recording holds"
+TOO_MANY_OPS = f"it runs more ops than the memory for a capture holds, which {limits.VARIABLE} sets"
 _TOO_MUCH_PYTHON = "it runs more Python than the recorder follows"
 _LINES_BETWEEN_CHECKS = 64
 # Once this many lines have run without any op, those that recurred among them are no longer marked.
@@ -53,6 +55,13 @@ class Recorder:
         self._last: Line | None = None
         self._lines = 0
         self._idle_since = 0  # an index into the notes
+        self._most_events = limits.most_events()
+        self._weight = limits.DEVICE_FACTOR if active_device() else 1.0
+        self._first_node = observer.nodes
+        self._sequence = compat.next_autograd_sequence()  # as the last backward pass began
+        self._backward_events = 0
+        self._failure: OSError | None = None
+        self.op_events = 0.0  # about as many as the profiler alone makes of this step
 
     def prepare(self, tensors: Sequence[torch.Tensor]) -> None:
         """Start the observer, and tell it what matters about the tensors that exist already."""
@@ -71,13 +80,16 @@ class Recorder:
                 if self._last is not None:  # so that the last op's autograd nodes are counted
                     self._mark(self._last._replace(sequence=compat.next_autograd_sequence()))
                 self._tensors.gradients()  # those that were assigned since backward
-        self._end = self._observer.position
+        self._end, self._failure = self._observer.position, self._observer.failure
+        self.op_events = max(self._events() - len(self._notes), 0)
 
     def abandon_in_child(self) -> None:
         self._follower.stop()
 
     def read(self, trace: Trace) -> Recording:
         """`trace` is what the profiler saw meanwhile."""
+        if self._failure is not None:
+            raise self._failure
         return read_recording(self._observer.read(self._start, self._end), self._notes, trace)
 
     def on_line(self, site: Site, phase: Phase, operands: Operands | None) -> None:
@@ -100,7 +112,7 @@ class Recorder:
             visits = Counter(id(note.site) for note in idle if isinstance(note, Line))
             self._follower.idle_sites.update(site for site, count in visits.items() if count >= _IDLE_VISITS)
             self._idle_since = len(self._notes)
-        if self._observer.position - self._start > MOST_BYTES:
+        if self._observer.position - self._start > MOST_BYTES or self._events() > self._most_events:
             self._on_cut_off(TOO_MANY_OPS)
         elif self._lines > MOST_LINES:
             self._on_cut_off(_TOO_MUCH_PYTHON)
@@ -118,6 +130,10 @@ class Recorder:
         pass_on_if_the_users(error)
         self._on_cut_off(f"following it failed with {one_line(error)}")
 
+    def _events(self) -> float:
+        ops = self._observer.nodes - self._first_node - len(self._notes) + self._backward_events
+        return len(self._notes) + self._weight * ops
+
     def _mark(self, note: Note, *carried: torch.Tensor) -> None:
         self._notes.append(note)
         compat.close_range(compat.open_range(MARK, len(self._notes) - 1, *carried))
@@ -125,6 +141,13 @@ class Recorder:
     def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread or self._follower.is_paused:
             with self._observer.paused():
+                return run(*args, **kwargs)
+        # A pass cannot be cut off once it runs, so it is judged by the nodes that were made for it.
+        sequence, self._sequence = self._sequence, compat.next_autograd_sequence()
+        self._backward_events += limits.EVENTS_PER_AUTOGRAD_NODE * (self._sequence - sequence)
+        if self._events() > self._most_events:
+            self._on_cut_off(TOO_MANY_OPS)
+            if not self._follower.is_active:
                 return run(*args, **kwargs)
         # The profiler's trace has the nodes that run in this range.
         try:

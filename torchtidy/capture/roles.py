@@ -29,6 +29,8 @@ class Role(Enum):
     FOLLOWED = auto()  # its lines may run ops
     PLUMBING = auto()  # any op in it is put down to its caller
     UNRELATED = auto()  # it has nothing to do with torch, and may run for minutes
+    # The profiler runs it while it notes an op's arguments, and a mark there corrupts its events.
+    INSIDE_OP = auto()
     MODULE_CALL = auto()
     COMPILED_CALL = auto()
     SETUP = (
@@ -41,6 +43,8 @@ def role_of(frame: FrameType) -> tuple[Role, Phase | None]:
     code = frame.f_code
     if code is compat.MODULE_CALL:
         return Role.MODULE_CALL, None
+    if code.co_name == "__torch_dispatch__":
+        return Role.INSIDE_OP, None
     if code.co_filename.startswith(_TORCH):
         path = code.co_filename.removeprefix(_TORCH).replace(os.sep, "/")
         return _role_in_torch(path, code.co_name), _PHASES.get((path, code.co_name))
@@ -63,6 +67,8 @@ def is_in_compiled_call(innermost: FrameType) -> bool:
 def _role_in_torch(path: str, function: str) -> Role:
     if path in compat.COMPILER_FILES:
         return Role.SETUP
+    if path in compat.DISPATCH_FILES:
+        return Role.INSIDE_OP
     if (path, function) == compat.COMPILED_CALL:
         return Role.COMPILED_CALL
     if path.startswith(compat.PLUMBING_FILES):

@@ -3,21 +3,28 @@
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import ExitStack, suppress
+from statistics import median
+from time import perf_counter
 
 import torch
 
 from torchtidy import compat
-from torchtidy.capture.clock import Moment
-from torchtidy.capture.loops import Block
+from torchtidy.capture import limits
+from torchtidy.capture.clock import Moment, is_capturing_graph, would_start_driver
+from torchtidy.capture.loops import Block, running_loops
 from torchtidy.capture.rank import current_rank
-from torchtidy.capture.schedule import SCHEDULE, Schedule
+from torchtidy.capture.recurring import LoopClock, Recurrence
+from torchtidy.capture.schedule import SCHEDULE, Action, Schedule
 from torchtidy.capture.signals import pass_on_if_the_users
 from torchtidy.capture.steps import Signal, StepDetector
 from torchtidy.errors import TorchtidyError, one_line
 
-_running: list["Session"] = []
+# What happens to a long step that recurs, the next two times that it comes.
+_LONG_STEPS = (Action.RECORD, Action.PROFILE)
+
+_running: set["Session"] = set()
 
 
 def check_skip(skip: int) -> int:
@@ -32,13 +39,19 @@ class Session:
     def __init__(
         self, *, skip: int, block: Block | None = None, on_step: Callable[[], None] | None = None
     ) -> None:
+        limits.capture_mib()  # a bad setting is refused before anything runs
         self.warnings: list[str] = []
+        self.failure: str | None = None
         self.detector = StepDetector(
             on_step=self._between_steps, on_fetch=self._on_fetch, on_fault=self._fail, block=block
         )
         self.schedule = Schedule(
             SCHEDULE, skip=skip, detector=self.detector, warn=self._warn, on_fault=self._fail
         )
+        self.clock: LoopClock | None = None  # once the schedule is done
+        self.long_steps: Schedule | None = None
+        self.recurrence: Recurrence | None = None  # as it was known when a long step was last captured
+        self.work_before_s = 0.0  # before the first step, in a loop around the steps' own: a rollout, say
         self.skip = skip
         self.was_interrupted = False
         self.threads = torch.get_num_threads()
@@ -47,6 +60,8 @@ class Session:
         self._on_step = on_step
         self._thread = threading.get_ident()
         self._is_open = False
+        self._epochs = 0
+        self._done_in: tuple[Set[object], float] | None = None  # the loops that ran as the schedule ended
 
     @property
     def steps(self) -> int:
@@ -57,27 +72,35 @@ class Session:
     def has_enough(self) -> bool:
         return self.schedule.is_done
 
-    def open(self, *, detect_steps: bool = True) -> None:
+    @property
+    def schedules(self) -> list[Schedule]:
+        return [self.schedule] if self.long_steps is None else [self.schedule, self.long_steps]
+
+    def open(self, *, detect_steps: bool = True, spare_driver: bool = False) -> None:
+        """With `spare_driver`, the program may still choose its GPU: profiling waits for its first work."""
         self._is_open = True
         self.detector.signal = Signal.NONE if detect_steps else Signal.EXPLICIT
-        windows = self.schedule.windows
-        if any(other.schedule.is_attached for other in _running):
-            windows.may_profile = False
+        if _is_any_attached():
+            self.schedule.windows.may_profile = False
             self._warn("Another profiler of torchtidy's was active, such as `torchtidy run`: see its report.")
-        try:
-            _running.append(self)
-            self.detector.start()
-            self.schedule.attach()
-            self.schedule.begin_step()
-            if windows.current is None or windows.current.recorder is None:
-                self.detector.scout()
-            self.entered = Moment()
-        except Exception as error:
-            self._fail(error)
+        with ExitStack() as undo:  # after Ctrl-C in here, no `__exit__` is called
+            undo.callback(self.close, interrupted=True)
+            _running.add(self)
+            try:
+                self.detector.start()
+                self.schedule.attach()
+                if spare_driver and would_start_driver():
+                    self.detector.on_first_work = self._begin
+                    self.detector.scout()
+                else:
+                    self._begin()
+            except Exception as error:
+                self._fail(error)
+            undo.pop_all()
 
     @compat.hide_from_dynamo
     def step(self) -> None:
-        if not self._is_open:
+        if not self._is_open or is_capturing_graph():
             return
         if threading.get_ident() == self._thread:
             self.detector.step(Signal.EXPLICIT)
@@ -89,43 +112,126 @@ class Session:
             return
         self._is_open, self.was_interrupted = False, interrupted
         with ExitStack() as cleanup:
-            cleanup.callback(_running.remove, self)
+            cleanup.callback(_running.discard, self)
             cleanup.callback(self.detector.stop)
-            cleanup.callback(self.schedule.detach)  # in case of Ctrl-C
+            for schedule in self.schedules:
+                cleanup.callback(schedule.detach)  # in case of Ctrl-C
             try:
                 if self.schedule.is_attached and self.detector.is_mid_step and not interrupted:
                     self.schedule.end_step()
                 if not self.steps:
                     self._note_process()
                 self.left = Moment()
-                self.schedule.detach()
+                for schedule in self.schedules:
+                    schedule.detach()
             except Exception as error:
                 self._fail(error)
+
+    def end_loop(self) -> None:
+        """The plain loop that marked the steps is over. What follows is no part of one."""
+        try:
+            if self.schedule.is_attached:
+                self.schedule.end_step()
+            for schedule in self.schedules:
+                schedule.detach()
+            self.detector.scout()
+        except Exception as error:
+            self._fail(error)
 
     def abandon_in_child(self) -> None:
         """A loader's worker inherits our hooks when it is forked, and must run as if it had not."""
         self._is_open = False
         self.detector.stop()
-        self.schedule.abandon_in_child()
+        for schedule in self.schedules:
+            schedule.abandon_in_child()
+
+    def _begin(self) -> None:
+        self.detector.on_first_work = None
+        if is_capturing_graph():
+            self.schedule.windows.may_profile = False
+            self._warn("A CUDA graph was being captured, which a profiler would break: profile its replays.")
+        try:
+            self.schedule.begin_step()
+            window = self.schedule.windows.current
+            if window is None or window.recorder is None:
+                self.detector.scout()
+            self.entered = Moment()
+        except Exception as error:
+            self._fail(error)
 
     def _between_steps(self, is_new_signal: bool) -> None:
-        schedule = self.schedule
+        schedule, self.detector.on_first_work = self.schedule, None
         try:
             if is_new_signal and self.steps > 0:
-                self.detector.start()
-                schedule.start_again()
+                self._start_again()
             elif schedule.is_attached:
                 schedule.end_step()
+            elif self.clock is not None:
+                self._end_later_step(self.clock)
             schedule.steps += 1
             if schedule.is_attached:
                 self._note_process()
                 schedule.begin_step()
-                if schedule.is_done and self._on_step is None:
-                    self.detector.settle()
+                if schedule.is_done:
+                    self._start_clock()
+            if self.clock is not None:
+                self._begin_later_step(self.clock)
         except Exception as error:
             self._fail(error)
         if self._on_step is not None:
             self._on_step()
+
+    def _start_again(self) -> None:
+        """A better signal came, so the steps so far were not real ones."""
+        if self._done_in is not None:
+            (before, then_s), now = self._done_in, running_loops(sys._getframe())
+            self.work_before_s = perf_counter() - then_s if now & before and now - before else 0.0
+        if self.long_steps is not None:
+            self.long_steps.detach()
+        self.clock = self.long_steps = self.recurrence = self._done_in = None
+        self.detector.start()
+        self.schedule.start_again()
+
+    def _start_clock(self) -> None:
+        self._done_in = running_loops(sys._getframe()), perf_counter()
+        if typical_s := self.schedule.host_step_s():
+            self.clock = LoopClock(typical_s, starts_with_work=self.work_before_s > 0)
+        if self._on_step is None:
+            self.detector.settle()
+
+    def _begin_later_step(self, clock: LoopClock) -> None:
+        due = clock.recurrence
+        if due is not None and due.is_due(self.steps) and self._wants_long_step(clock, due):
+            self.long_steps = self.long_steps or Schedule(
+                _LONG_STEPS, skip=1, detector=self.detector, warn=self._warn, on_fault=self._fail
+            )
+            self.recurrence, self.long_steps.steps = due, max(self.long_steps.steps, 1)
+            self.detector.start()
+            self.long_steps.attach()
+            self.long_steps.begin_step()
+        self._epochs = self.detector.epochs
+        clock.begin_step()
+
+    def _wants_long_step(self, clock: LoopClock, due: Recurrence) -> bool:
+        # Each rank would decide by its own clock, and their reports could no longer be compared.
+        if self.rank is not None or self.failure or not self.schedule.windows.may_profile:
+            return False
+        if self.long_steps is not None:
+            return not self.long_steps.is_done and self.long_steps.windows.may_profile
+        if _is_any_attached():
+            return False
+        return clock.is_worth_a_look(due, median(self.schedule.step_times_s()))
+
+    def _end_later_step(self, clock: LoopClock) -> None:
+        if self.long_steps is None or self.recurrence is None or not self.long_steps.is_attached:
+            clock.end_step(self.steps, ended_epoch=self.detector.epochs > self._epochs)
+            return
+        self.long_steps.end_step()
+        self.long_steps.steps += 1
+        self.long_steps.detach()
+        clock.count_captured(self.recurrence, self.steps)
+        if self._on_step is None:
+            self.detector.settle()
 
     def _on_fetch(self) -> None:
         self.schedule.end_if_overdue()
@@ -137,13 +243,19 @@ class Session:
     def _fail(self, error: Exception) -> None:
         pass_on_if_the_users(error)
         self._warn(f"The capture stopped early, and the run went on: {one_line(error)}")
-        self.schedule.windows.may_profile = False
-        with suppress(Exception):
-            self.schedule.detach()
+        self.failure = self.failure or one_line(error)
+        for schedule in self.schedules:
+            schedule.windows.may_profile = False
+            with suppress(Exception):
+                schedule.detach()
 
     def _warn(self, warning: str) -> None:
         if warning not in self.warnings:
             self.warnings.append(warning)
+
+
+def _is_any_attached() -> bool:
+    return any(schedule.is_attached for session in [*_running] for schedule in session.schedules)
 
 
 def _abandon_in_child() -> None:
@@ -153,8 +265,9 @@ def _abandon_in_child() -> None:
 
 def _count_pause(change: int) -> None:
     """Other libraries' handlers run in a child before ours, and must not write to the parent's recording."""
-    for session in _running:
-        session.schedule.windows.count_pause(change)
+    for session in [*_running]:
+        for schedule in session.schedules:
+            schedule.windows.count_pause(change)
 
 
 if sys.platform != "win32":

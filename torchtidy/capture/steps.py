@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from enum import IntEnum
+from functools import partial
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -19,8 +20,11 @@ from torch.autograd.profiler import record_function
 
 from torchtidy import compat
 from torchtidy.capture.backward import around_backward
+from torchtidy.capture.clock import active_device, is_capturing_graph
+from torchtidy.capture.cuda_graphs import GraphWatch
 from torchtidy.capture.heap import instances_of
 from torchtidy.capture.loops import Block
+from torchtidy.capture.module_calls import before_each_call
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.roles import is_in_compiled_call
 from torchtidy.capture.tracing import TraceHook, frames_from
@@ -37,10 +41,12 @@ class Signal(IntEnum):
     """What marks the steps. Each outranks those before it."""
 
     NONE = 0
-    MODULE = 1
-    LOADER = 2
-    OPTIMIZER = 3
-    EXPLICIT = 4
+    LOOP = 1
+    MODULE = 2
+    GRAPH = 3
+    LOADER = 4
+    OPTIMIZER = 5
+    EXPLICIT = 6
 
 
 class StepDetector:
@@ -56,7 +62,12 @@ class StepDetector:
     ) -> None:
         self.signal = Signal.NONE
         self.heard_other_thread = False  # step an optimizer
+        self.epochs = 0  # how often a loader has come to its end
+        self.on_first_work: Callable[[], None] | None = (
+            None  # hears when the scout finds a module or a device
+        )
         self._on_step = on_step
+        self._graphs = GraphWatch(partial(self._guarded, self._graph_replayed))
         self._on_fetch = on_fetch
         self._on_fault = on_fault
         self._block = block
@@ -72,7 +83,6 @@ class StepDetector:
         self._seen: set[int] = set()  # datasets and modules
         self._source: int | None = None  # the one of them that marks the steps
         self._is_exhausted = False
-        self._is_settled = False
         self._has_run_backward = False  # since a watched module was last called
         self._scout = TraceHook(self._on_scouted_call)
         self._scout_until = 0.0
@@ -84,12 +94,13 @@ class StepDetector:
         self._undo.enter_context(wrapped(record_function, "__enter__", self._enter_range))
         self._undo.enter_context(wrapped(record_function, "__exit__", self._exit_range))
         self._undo.enter_context(around_backward(self._run_backward))
+        self._undo.enter_context(self._graphs.attached())
 
     def settle(self) -> None:
-        """No more steps are wanted, unless a better signal comes."""
-        self._is_settled = True
-        self._modules.close()
-        if self.signal >= Signal.OPTIMIZER:
+        """Keeps only what it takes to count steps at no cost, and to hear of a better signal."""
+        if self.signal is not Signal.LOOP:
+            self._modules.close()
+        if self.signal is Signal.EXPLICIT:
             self.stop()
 
     def stop(self) -> None:
@@ -104,12 +115,16 @@ class StepDetector:
         """Whether what ran since the last signal is a step of its own. Loaders and modules begin theirs."""
         return self.signal in (Signal.MODULE, Signal.LOADER) and not self._is_exhausted
 
+    @property
+    def has_candidate(self) -> bool:
+        """Whether a module or a loader has been seen, whose next use would mark a step."""
+        return bool(self._seen)
+
     def step(self, signal: Signal, *, is_new: bool = False) -> None:
         if signal < self.signal:
             return
         is_new = is_new or signal > self.signal
         self.signal = signal
-        self._is_settled &= not is_new
         self._scout.remove()
         if signal > Signal.MODULE:
             self._modules.close()
@@ -127,54 +142,33 @@ class StepDetector:
 
     def scout(self) -> None:
         """Look out for the first module call, where no recorder is there to report it."""
-        if self.signal is Signal.NONE and not self._seen:
+        if self.signal <= Signal.LOOP and not self._seen:
             self._scout_until = monotonic() + _SCOUT_S
+            self._scout.remove()
             self._scout.install()
 
     def on_outermost_module(self, module: torch.nn.Module) -> None:
         """Have its next call end a step."""
-        if self.signal is not Signal.NONE or id(module) in self._seen or len(self._seen) >= _MOST_MODULES:
+        if self.signal > Signal.LOOP or id(module) in self._seen or len(self._seen) >= _MOST_MODULES:
             return
         self._seen.add(id(module))
-        watched = weakref.ref(module)  # the user may drop it to make room for another
-        before = vars(module).get(compat.MODULE_CALL_OVERRIDE)
-
-        @compat.hide_frame_from_dynamo
-        def call(*args: Any, **kwargs: Any) -> Any:
-            called: Any = watched()
-            if not torch.compiler.is_compiling():
-                called = self._on_module_call(called, sys._getframe(1))
-            return before(*args, **kwargs) if before else compat.call_module(called, *args, **kwargs)
-
-        def restore() -> None:
-            slots = getattr(watched(), "__dict__", {})
-            if slots.get(compat.MODULE_CALL_OVERRIDE) is call:
-                del slots[compat.MODULE_CALL_OVERRIDE]
-                slots.update({compat.MODULE_CALL_OVERRIDE: before} if before else {})
-
-        vars(module)[compat.MODULE_CALL_OVERRIDE] = call
-        self._modules.callback(restore)
+        self._modules.enter_context(before_each_call(module, partial(self._guarded, self._module_called)))
 
     @compat.hide_from_dynamo
     def _on_scouted_call(self, frame: FrameType, event: str, arg: Any) -> None:
-        if frame.f_code is compat.MODULE_ENTRY:
+        is_module = frame.f_code is compat.MODULE_ENTRY
+        if is_module or monotonic() > self._scout_until:
             self._scout.remove()
-            if not is_in_compiled_call(frame):
-                self.on_outermost_module(frame.f_locals["self"])
-        elif monotonic() > self._scout_until:
+        if is_module and not is_in_compiled_call(frame):
+            self.on_outermost_module(frame.f_locals["self"])
+        if self.on_first_work and (is_module or active_device()) and not is_in_compiled_call(frame):
             self._scout.remove()
-
-    @compat.hide_from_dynamo
-    def _on_module_call(self, module: torch.nn.Module, caller: FrameType) -> torch.nn.Module:
-        called: torch.nn.Module = caller.f_locals.get("self", module)  # a DataParallel replica shares `vars`
-        if called is module:
-            self._guarded(self._module_called, module)
-        return called
+            self.on_first_work()
 
     def _module_called(self, module: torch.nn.Module) -> None:
         if self._optimizer_depth:  # in a closure, which LBFGS calls many times in one step
             return
-        if self.signal is Signal.NONE:
+        if self.signal <= Signal.LOOP:
             if not self._begins_a_step(module):
                 return
             self._source = id(module)
@@ -205,7 +199,7 @@ class StepDetector:
             return enter(opened)
         if name.startswith(_OPTIMIZER_STEP):
             self._optimizer_depth += 1
-        elif name.startswith(_FETCH) and not (self._is_settled and self.signal >= Signal.LOADER):
+        elif name.startswith(_FETCH):
             self._guarded(self._fetching, _self_of_caller())
         self._open_ranges[id(opened)] = opened
         return enter(opened)
@@ -219,10 +213,12 @@ class StepDetector:
         name = str(opened.name)
         if name.startswith(_OPTIMIZER_STEP):
             self._optimizer_depth -= 1
+            self._graphs.has_captured_optimizer |= is_capturing_graph()
             if self._optimizer_depth == 0 and self.signal <= Signal.OPTIMIZER and not any(raised):
                 self._guarded(self._optimizer_stepped, _self_of_caller())
         elif name.startswith(_FETCH) and raised and raised[0] is StopIteration:
             self._is_exhausted = self.signal is Signal.LOADER
+            self.epochs += 1
         return result
 
     def _fetching(self, iterator: Any) -> None:
@@ -257,12 +253,29 @@ class StepDetector:
             self._rounds += 1
             self.step(Signal.OPTIMIZER, is_new=is_new)
 
+    def _graph_replayed(self, graph: object) -> None:
+        if self.signal > Signal.OPTIMIZER:
+            return
+        if graph in self._graphs.with_optimizer:  # the eager steps before it were its warm-up
+            is_new = self._marker() not in self._graphs.with_optimizer
+            if is_new:
+                self._marker = weakref.ref(graph)
+            if self._marker() is graph:
+                self.step(Signal.OPTIMIZER, is_new=is_new)
+        elif self.signal < Signal.GRAPH:
+            self._source = id(graph)
+            self.step(Signal.GRAPH)
+        elif self.signal is Signal.GRAPH and self._source == id(graph):
+            self.step(Signal.GRAPH)
+
     def _is_looping(self, *, at_any_depth: bool) -> bool:
         return self._block is None or self._block.is_looping(sys._getframe(), at_any_depth=at_any_depth)
 
     def _guarded(self, handler: Callable[[Any], None], source: Any) -> None:
         try:
-            if threading.get_ident() == self._thread and not compat.is_in_backward() and not _is_capturing():
+            if threading.get_ident() == self._thread and not (
+                compat.is_in_backward() or is_capturing_graph()
+            ):
                 handler(source)
         except Exception as error:
             self._on_fault(error)
@@ -274,7 +287,3 @@ def _self_of_caller() -> Any:
         if frame.f_globals.get("__name__") in ("torch.optim.optimizer", "torch.utils.data.dataloader"):
             return frame.f_locals.get("self")
     return None
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

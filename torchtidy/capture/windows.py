@@ -1,10 +1,6 @@
 """Starts and stops the profiler and the recorder, and keeps the windows that are worth reading."""
 
-import os
-import shutil
 import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -50,7 +46,6 @@ class Windows:
     ) -> None:
         self.current: Window | None = None
         self.kept: list[Window] = []
-        self.folder = ""
         self.may_profile = True
         self._may_record = True
         self._make_recorder = make_recorder
@@ -67,9 +62,6 @@ class Windows:
                 on_other_profiler()
             return start(*args, **kwargs)
 
-        if not self.folder:
-            self.folder = tempfile.mkdtemp(prefix="torchtidy-")
-            weakref.finalize(self, _remove_folder, self.folder, os.getpid())
         with ExitStack() as undo:
             for owner, name in compat.profiler_start_methods():
                 undo.enter_context(wrapped(owner, name, before_profiler))
@@ -95,8 +87,10 @@ class Windows:
                     window, [each for each in found if issubclass(type(each), torch.Tensor)]
                 )
             self._is_starting = True
-            window.kineto.start()
-            self._is_starting = False
+            try:
+                window.kineto.start()
+            finally:
+                self._is_starting = False
         # The recorder's trace function would run in the signal's handler, and the handler in it.
         window.kineto.sampler.start(use_signal=not record)
         window.kineto.begin_step(step)
@@ -109,12 +103,12 @@ class Windows:
             self.current.kineto.end_step()
             self.current.steps += 1
 
-    def end(self) -> None:
+    def end(self, *, is_last: bool = True) -> None:
         window, self.current = self.current, None
         if window is None:
             return
         with filtered_stderr(), ExitStack() as stopping:
-            stopping.callback(window.kineto.stop)
+            stopping.callback(window.kineto.stop, is_last=is_last)
             stopping.callback(self._before_stopping)
             if window.recorder is not None:
                 stopping.callback(window.recorder.stop)
@@ -123,7 +117,7 @@ class Windows:
         if window.steps and not window.is_entry:
             self.kept = [kept for kept in self.kept if not (kept.is_superseded or kept.is_entry)]
         elif window.cut_off:  # one such is enough, and each can be large
-            self.kept = [kept for kept in self.kept if not kept.cut_off]
+            self.kept = [kept for kept in self.kept if not (kept.cut_off or kept.is_superseded)]
         if window.steps or window.is_entry or window.cut_off:
             self.kept.append(window)
         for candidate in candidates:
@@ -133,24 +127,24 @@ class Windows:
     def export(self) -> None:
         """Due before another profiler starts: Kineto exports device times by the newest one's clock."""
         for window in self.kept:
-            window.kineto.export(self.folder)
+            if not window.kineto.is_lost:
+                window.kineto.export()
 
     def supersede(self) -> None:
         """What has been captured is kept only until there is something new."""
-        self.end()
+        self.end(is_last=False)
         for window in self.kept:
             window.is_superseded = not window.is_entry
 
     def stand_back(self) -> None:
         self._warn(_OTHER_PROFILER)
         self.may_profile = False
-        self.end()
+        self.end(is_last=False)
         self._remove_observer()
         self.export()
 
     def discard(self) -> None:
         self.kept.clear()
-        _remove_folder(self.folder, os.getpid())
 
     def count_pause(self, change: int) -> None:
         if self._observer is not None:
@@ -168,7 +162,7 @@ class Windows:
 
     def _prepare_recorder(self, window: Window, tensors: list[torch.Tensor]) -> None:
         try:
-            self._observer = self._observer or Observer(self.folder)
+            self._observer = self._observer or Observer()
             window.recorder = self._make_recorder(self._observer)
             window.recorder.prepare(tensors)
         except CannotObserve as refusal:
@@ -182,8 +176,3 @@ class Windows:
         if observer is not None:
             with filtered_stderr():
                 observer.remove()
-
-
-def _remove_folder(folder: str, owner: int) -> None:
-    if folder and os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -69,6 +69,8 @@ class Delivery:
         """Pairs findings by their source, but names them as they were shown."""
         failing = {id(it) for it in gate.failures(summary, above=self._fail_above, baseline=self._baseline)}
         if not failing:
+            if summary.incomplete and (self._fail_above is not None or self._baseline is not None):
+                raise TorchtidyError(f"the gate cannot pass, since {shown.incomplete}")
             return 0
         problem = wording.counted(len(failing), "new finding" if self._baseline else "finding")
         if self._fail_above is not None:

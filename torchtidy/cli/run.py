@@ -50,22 +50,29 @@ def main(args: argparse.Namespace) -> int:
         raise TorchtidyError(f"{script.name} never imported torch, so there is nothing to report")
 
     from torchtidy.capture.results import run_of
+    from torchtidy.pipeline.flow import REPLAY_BUDGET_S
     from torchtidy.pipeline.live import report_of
+    from torchtidy.rules.budget import Budget
 
     rank = script.session.rank
+    budget = Budget(REPLAY_BUDGET_S)
     run = run_of(script.session, script.name)
     run.warnings += script.warnings(code)
     # A failed rank must end soon, since the others may be waiting for it.
     benchmark = not args.no_benchmark and not (code and rank)
     try:
-        report = report_of(run, settings, rank, benchmark=benchmark)
+        report = report_of(run, settings, rank, benchmark=benchmark, budget=budget)
         show = rank is None or rank.number == 0
         gate = delivery.deliver(report, stream=stdout, rename=rank.own if rank else str, show=show)
     except TorchtidyError as error:
+        if budget.was_interrupted:
+            raise KeyboardInterrupt from None
         if not code:
             raise
         print(f"torchtidy: error: {error}", file=sys.stderr)
         return code
+    if budget.was_interrupted:
+        raise KeyboardInterrupt
     return code or gate
 
 

@@ -7,6 +7,7 @@ PLUMBING_FILES = (
     "_dynamo/",
     "_inductor/",
     "_jit_internal.py",
+    "_library/",
     "_ops.py",
     "_subclasses/",
     "autograd/grad_mode.py",
@@ -16,6 +17,8 @@ PLUMBING_FILES = (
     "utils/_pytree.py",
     "utils/data/sampler.py",
 )
+# Python that runs inside an op, besides each `__torch_dispatch__`.
+DISPATCH_FILES = ("distributed/tensor/_dispatch.py",)
 MODULE_METHODS_WITH_OPS = ("zero_grad", "convert", "_apply", "_load_from_state_dict", "_save_to_state_dict")
 COMPILED_CALL = ("_dynamo/eval_frame.py", "compile_wrapper")
 OPTIMIZER_STEP = ("optim/optimizer.py", "wrapper")

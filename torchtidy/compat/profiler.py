@@ -39,6 +39,16 @@ def is_profiler_enabled() -> bool:
     return torch._C._autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
 
 
+def is_profiler_running() -> bool:
+    """Whether this thread's profiler collects, whatever torch's Python side believes."""
+    return torch._C._autograd._profiler_enabled()
+
+
+def forget_profiler() -> None:
+    """Torch leaves its flag set where a profiler raises as it starts or stops."""
+    torch.autograd.profiler._run_on_profiler_stop()  # type: ignore[no-untyped-call]
+
+
 def profiler_start_methods() -> list[tuple[type, str]]:
     """What each of torch's profilers calls before it takes over, as (class, method name)."""
     module = torch.autograd.profiler

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -22,6 +21,7 @@ from torchtidy.measure.trial import CannotReplay
 from torchtidy.model.finding import Benchmark, bench_command
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules.budget import INTERRUPTED, Budget
 from torchtidy.rules.causes import Cause, Estimate
 
 _LONGEST_TIMING_S = 1.5
@@ -51,9 +51,11 @@ class _Group:
 class Replayer:
     """An estimator for `conclude`."""
 
-    def __init__(self, run: Run, *, budget_s: float, threshold: float) -> None:
+    def __init__(self, run: Run, *, budget: Budget, threshold: float, share: float = 1.0) -> None:
+        """It may use up that share of what is left of the budget."""
         self._run = run
-        self._deadline = time.perf_counter() + budget_s
+        self._budget = budget
+        self._reserved_s = (1 - share) * max(budget.remaining_s, 0.0)
         self._negligible = threshold / 4  # a share of the step
 
     def __call__(self, causes: Sequence[Cause]) -> list[Estimate | None]:
@@ -71,7 +73,7 @@ class Replayer:
 
     @property
     def _remaining_s(self) -> float:
-        return self._deadline - time.perf_counter()
+        return self._budget.remaining_s - self._reserved_s
 
     def _is_worth_replaying(self, cause: Cause, prior: Estimate) -> bool:
         if not (cause.lead.trial or (cause.pattern.fix_pass and cause.lead.ops)):
@@ -88,7 +90,9 @@ class Replayer:
         try:
             return self._estimate(cause, prior, timing_s)
         except CannotReplay as reason:
-            why = str(reason)
+            why = INTERRUPTED if self._budget.was_interrupted else str(reason)
+        except KeyboardInterrupt:
+            why, self._budget.was_interrupted = INTERRUPTED, True
         except (torch.OutOfMemoryError, MemoryError):
             why = "memory ran short"
         except Exception as error:

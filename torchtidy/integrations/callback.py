@@ -6,8 +6,10 @@ from contextlib import ExitStack
 from torchtidy.capture.results import run_of
 from torchtidy.capture.session import Session, check_skip
 from torchtidy.integrations.outlet import Outlet, never_raising
+from torchtidy.pipeline.flow import REPLAY_BUDGET_S
 from torchtidy.pipeline.live import report_of
 from torchtidy.report.report import Report
+from torchtidy.rules.budget import Budget
 from torchtidy.rules.settings import Settings, Slugs
 
 
@@ -51,9 +53,14 @@ class ProfilingCallback:
     def _finish(self) -> None:
         if session := self._release():
             with never_raising():
+                budget = Budget(REPLAY_BUDGET_S)
                 run = run_of(session, self._source)
-                self.report = report_of(run, self._settings, session.rank, benchmark=self._benchmark)
+                self.report = report_of(
+                    run, self._settings, session.rank, benchmark=self._benchmark, budget=budget
+                )
                 self._outlet.deliver(self.report, session.rank)
+                if budget.was_interrupted:  # it was meant for the training
+                    raise KeyboardInterrupt
 
     def _abandon(self) -> None:
         if session := self._release():

@@ -14,6 +14,7 @@ from torchtidy.trace.timeline import Timeline
 if TYPE_CHECKING:
     from torchtidy.graph.ops import Graph, Op
     from torchtidy.model.facts import Facts
+    from torchtidy.model.loop import Loop
     from torchtidy.model.samples import Samples
     from torchtidy.source.places import Frame, Site
     from torchtidy.trace.trace import Event, Trace
@@ -36,6 +37,9 @@ class Run:
     worker_stacks: dict[tuple[Frame, ...], float] = field(
         default_factory=dict
     )  # seconds, in loaders' workers
+    incomplete: str | None = None  # why patterns cannot check all that they should
+    loop: Loop | None = None
+    recurring: Run | None = None  # the long step that comes once in `loop.period`
     _memo: dict[Callable[[Run], Any], Any] = field(default_factory=dict, repr=False)
 
     @property

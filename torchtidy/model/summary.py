@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from torchtidy.model.finding import Finding, Skipped
+from torchtidy.model.loop import Loop
 from torchtidy.model.profile import StepProfile
 
 Bound = Literal[
@@ -16,6 +17,7 @@ Bound = Literal[
     "compute-bound",
     "waste-bound",
 ]
+NO_OPS = "no op was profiled"  # one reason for `Summary.incomplete`
 
 
 class Breakdown(Struct, kw_only=True):
@@ -91,6 +93,8 @@ class Summary(Struct, kw_only=True):
     step_view: StepView | None = None
     profile: StepProfile | None = None
     patterns_checked: int | None = None
+    incomplete: str | None = None  # why not all was checked. No gate passes on such a report
+    loop: Loop | None = None
     ranks: list[RankRow] = []
     # The manual entries of the patterns that matched, so that a stored report stands alone.
     manuals: dict[str, str] = {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -226,8 +225,7 @@ def _profiled(call: Callable[[], object], timer: Timer) -> Trace:
             timer(call, 1)  # which waits for the device
         finally:
             session.stop()
-    with tempfile.TemporaryDirectory() as folder:
-        return session.read(folder)
+    return session.read()
 
 
 def kernels_in(trace: Trace) -> list[Kernel]:

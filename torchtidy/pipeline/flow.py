@@ -7,9 +7,11 @@ from typing import Any
 
 from torchtidy.errors import TorchtidyError
 from torchtidy.model.run import Run
-from torchtidy.pipeline.summarize import conclude, summarize
+from torchtidy.pipeline.recurring import averaged
+from torchtidy.pipeline.summarize import Outcome, conclude, summarize
 from torchtidy.report.perfetto import MarkedTrace
 from torchtidy.report.report import Report
+from torchtidy.rules.budget import Budget
 from torchtidy.rules.settings import Settings, Slugs
 from torchtidy.trace.reader import read_trace
 
@@ -49,15 +51,25 @@ def analyze(
 
 
 def build_report(
-    run: Run, settings: Settings, *, benchmark: bool = True, budget_s: float = REPLAY_BUDGET_S
+    run: Run, settings: Settings, *, benchmark: bool = True, budget: Budget | None = None
 ) -> Report:
+    """Without a budget, as for a saved trace, every pattern is checked and Ctrl-C ends it all."""
+    long = run.recurring
+    outcome = _conclude(run, settings, budget, replay_share=benchmark * (1.0 if long is None else 0.5))
+    if long is not None and run.loop is not None and run.loop.period is not None:
+        long_summary = _conclude(long, settings, budget, replay_share=float(benchmark)).summary
+        outcome = averaged(outcome, long_summary, run.loop.period, settings.threshold)
+    return Report(outcome.summary, marked_trace=MarkedTrace(run.trace, outcome.rows))
+
+
+def _conclude(run: Run, settings: Settings, budget: Budget | None, *, replay_share: float) -> Outcome:
     estimator = None
-    if benchmark and run.graph is not None:
+    if replay_share and run.graph is not None:
         from torchtidy.estimate.replay import Replayer
 
-        estimator = Replayer(run, budget_s=budget_s, threshold=settings.threshold)
-    outcome = conclude(run, settings, estimator)
-    return Report(outcome.summary, marked_trace=MarkedTrace(run.trace, outcome.rows))
+        budget = budget or Budget(REPLAY_BUDGET_S)
+        estimator = Replayer(run, budget=budget, share=replay_share, threshold=settings.threshold)
+    return conclude(run, settings, estimator, budget)
 
 
 def _is_path(source: object) -> bool:

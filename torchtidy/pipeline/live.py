@@ -2,18 +2,23 @@
 
 import os
 
+from torchtidy.capture.heap import old_objects_frozen
 from torchtidy.capture.rank import Rank
 from torchtidy.model.run import Run
-from torchtidy.pipeline.flow import REPLAY_BUDGET_S, build_report
+from torchtidy.pipeline.flow import build_report
 from torchtidy.pipeline.ranks.reduction import rank_row
 from torchtidy.report.report import Report, summary_of
+from torchtidy.rules.budget import INTERRUPTED, Budget
 from torchtidy.rules.settings import Settings
 
 
 def report_of(
-    run: Run, settings: Settings, rank: Rank | None, *, benchmark: bool, budget_s: float = REPLAY_BUDGET_S
+    run: Run, settings: Settings, rank: Rank | None, *, benchmark: bool, budget: Budget | None = None
 ) -> Report:
-    report = build_report(run, settings, benchmark=benchmark, budget_s=budget_s)
+    if budget is not None and run.incomplete == INTERRUPTED:
+        budget.was_interrupted = True
+    with old_objects_frozen():
+        report = build_report(run, settings, benchmark=benchmark, budget=budget)
     if rank is None:
         return report
     summary = summary_of(report)

@@ -14,6 +14,7 @@ from torchtidy.model.run import Run
 from torchtidy.pipeline.flow import REPLAY_BUDGET_S
 from torchtidy.pipeline.live import report_of
 from torchtidy.report.report import Report
+from torchtidy.rules.budget import Budget
 from torchtidy.rules.settings import Settings, Slugs
 
 
@@ -64,10 +65,12 @@ class Profile:
     def report(self, *, benchmark: bool = True, budget_s: float = REPLAY_BUDGET_S) -> Report:
         """Analyse what was captured. Inside the block, this ends the capture.
 
-        With `benchmark`, each fix is replayed and timed at the run's own shapes, for `budget_s` in all.
+        With `benchmark`, each fix is replayed and timed at the run's own shapes. `budget_s` is for the whole
+        analysis. After Ctrl-C, the report holds what was known by then.
         """
+        budget = Budget(budget_s)
         run = self.run()
-        return report_of(run, self._settings, self._entered().rank, benchmark=benchmark, budget_s=budget_s)
+        return report_of(run, self._settings, self._entered().rank, benchmark=benchmark, budget=budget)
 
     def run(self) -> Run:
         """What patterns look at. Not part of the stable surface."""

@@ -17,7 +17,8 @@ from torchtidy.estimate.unreplayed import unreplayed
 from torchtidy.model.finding import Finding
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.model.summary import Summary
+from torchtidy.model.summary import NO_OPS, Summary
+from torchtidy.rules.budget import INTERRUPTED, OUT_OF_TIME, Budget
 from torchtidy.rules.causes import Cause, Checked, Estimate, check_patterns
 from torchtidy.rules.settings import Settings
 
@@ -38,8 +39,10 @@ def summarize(run: Run, settings: Settings) -> Summary:
     return conclude(run, settings).summary
 
 
-def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -> Outcome:
-    checked = check_patterns(run, settings)
+def conclude(
+    run: Run, settings: Settings, estimator: Estimator | None = None, budget: Budget | None = None
+) -> Outcome:
+    checked = check_patterns(run, settings, budget)
     estimates = _estimate(checked, estimator or (lambda causes: [unreplayed(cause) for cause in causes]))
     view = _or_warning("timeline", timeline.step_view, checked)
     ranked = [(cause, finding_of(cause, estimate, view)) for cause, estimate in estimates.items()]
@@ -58,10 +61,17 @@ def conclude(run: Run, settings: Settings, estimator: Estimator | None = None) -
         breakdown=_or_warning("breakdown of the step", partial(breakdown, waste=_waste(major, run)), checked),
         profile=_or_warning("profile", step_profile, checked),
         patterns_checked=len(checked.matches),
+        loop=run.loop,
         step_view=view,
         manuals={cause.pattern.slug: cause.pattern.manual() for cause in estimates},
     )
+    summary.incomplete = _incomplete(checked)
     warnings = (
+        *(
+            [f"The check is incomplete: {summary.incomplete}."]
+            if summary.incomplete not in (None, NO_OPS)
+            else []
+        ),
         *run.trace.warnings,
         *run.warnings,
         *_distortion(run),
@@ -92,9 +102,25 @@ def _estimate(checked: Checked, estimator: Estimator) -> dict[Cause, Estimate]:
 def _or_warning(what: str, analysis: Callable[[Run], T], checked: Checked) -> T | None:
     try:
         return analysis(checked.run)
+    except KeyboardInterrupt:
+        if checked.budget is None:
+            raise
+        checked.budget.was_interrupted = True
+        return None
     except Exception as error:
         checked.warnings.append(f"The {what} could not be worked out: {one_line(error)}")
         return None
+
+
+def _incomplete(checked: Checked) -> str | None:
+    if checked.budget is not None and checked.budget.was_interrupted:
+        return INTERRUPTED
+    if any(skipped.reason == OUT_OF_TIME for skipped in checked.skipped):
+        return OUT_OF_TIME
+    run = checked.run
+    has_events = len(run.trace.host) or len(run.trace.device) or len(run.trace.frames)
+    has_work = run.trace.steps or (has_events if run.graph is None else run.graph.ops)
+    return run.incomplete or (None if has_work else NO_OPS)
 
 
 def _distortion(run: Run) -> list[str]:

@@ -28,6 +28,8 @@ def validated(summary: Summary) -> Summary:
             raise ValueError(f"`{place}` is out of range")
         elif value and value < 0 and key in _NEVER_NEGATIVE:
             raise ValueError(f"`{place}` is negative")
+    if summary.loop is not None and not 0 <= summary.loop.share <= 1:
+        raise ValueError("`$.loop.share` is out of range")
     for finding in summary.findings + summary.minor:
         if finding.bench_command is not None:
             finding.bench_command = finding.fix_pass and bench_command(finding.fix_pass, finding.subgraph)

@@ -4,7 +4,7 @@ import os
 import re
 
 from torchtidy.model.finding import Benchmark, Finding
-from torchtidy.model.summary import Breakdown, RankRow, Summary
+from torchtidy.model.summary import NO_OPS, Breakdown, RankRow, Summary
 
 SAFETY = {
     "exact": "The numbers stay the same, bit for bit.",
@@ -26,6 +26,7 @@ RANK_HEADERS = ("rank", "step", "waits for others", "kernels", "verdict")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _LIBRARY_PREFIX = re.compile(r"^.*[/\\](?:site|dist)-packages[/\\]")
 _LONGEST_LINE = 400
+_WHOLE_LOOP = 0.95
 _NOT_STEADY_STATE = ("start-up", "unrecorded work")
 
 
@@ -198,8 +199,32 @@ def total_is_bound(summary: Summary) -> bool:
 
 
 def headline(summary: Summary) -> str:
+    return " ".join(filter(None, [_promise(summary), whole_loop(summary)]))
+
+
+def whole_loop(summary: Summary) -> str:
+    """How much of the loop the step stands for, and what the promise comes to there."""
+    loop, sentences = summary.loop, []
+    if loop is None:
+        return ""
+    if loop.recurring_s and loop.period:
+        part = percent(fraction(loop.recurring_s, summary.step_time_s))
+        sentences.append(f"Of the average step, {part} is work that comes once in {loop.period:,} steps.")
+    if loop.share < _WHOLE_LOOP:
+        every = f" (one in {loop.period:,})" if loop.period and not loop.recurring_s else ""
+        rest = f"the rest is in longer steps{every}, which were not profiled"
+        sentences.append(f"This step stands for {percent(loop.share)} of the loop's time: {rest}.")
+        if summary.findings and 0 < (best := best_step_s(summary)) < summary.step_time_s:
+            gain = times(loop.speedup(summary.step_time_s / best))
+            sentences.append(f"The whole loop would be {'up to ' * total_is_bound(summary)}{gain} faster.")
+    return " ".join(sentences)
+
+
+def _promise(summary: Summary) -> str:
     takes = f"{'A step' if summary.steps else 'The trace'} takes {duration(summary.step_time_s)}"
     if not summary.findings:
+        if summary.incomplete:
+            return f"{no_pattern_found(summary)}."
         if summary.patterns_checked is None:  # a report from before they were counted
             return f"{takes}, and nothing worth fixing was found."
         return f"{takes}. {no_pattern_found(summary)}."
@@ -214,6 +239,10 @@ def headline(summary: Summary) -> str:
 
 def no_pattern_found(summary: Summary) -> str:
     """It claims no more than that: a step may be slow for a reason that no pattern knows."""
+    if summary.incomplete == NO_OPS:
+        return "Nothing was checked, since no op was profiled"
+    if summary.incomplete:
+        return "Nothing can be concluded, since the check is incomplete"
     if summary.patterns_checked is None:
         return "No known anti-pattern slows this run"
     return f"No fix was found by the {counted(summary.patterns_checked, 'pattern')} checked"
@@ -287,6 +316,9 @@ def estimate_facts(finding: Finding, summary: Summary) -> str:
     if finding.saving_range_s:
         low, high = map(duration, finding.saving_range_s)
         text += f" The saving lies between {low} and {high}." if low != high else ""
+    if summary.loop is not None and summary.loop.share < _WHOLE_LOOP:
+        gain = bounded(finding, times(summary.loop.speedup(finding.speedup)))
+        text += f" The whole loop would be {gain} faster."
     return f"{text} {_basis(finding)}"
 
 

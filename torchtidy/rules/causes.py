@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from torchtidy.model.finding import Benchmark, EstimateKind, Skipped
 from torchtidy.model.match import Match, Skip
 from torchtidy.model.run import Run
 from torchtidy.packs import load_failures
+from torchtidy.rules.budget import INTERRUPTED, Budget
 from torchtidy.rules.discovery import patterns
 from torchtidy.rules.pattern import Pattern
 from torchtidy.rules.settings import Settings
@@ -22,6 +23,7 @@ from torchtidy.rules.suppression import Suppressions
 from torchtidy.safety import SAFEST_FIRST
 from torchtidy.source.places import Site
 from torchtidy.source.statements import place_of
+from torchtidy.trace.progress import progress_bar
 
 
 @dataclass(kw_only=True)
@@ -75,6 +77,7 @@ class Checked:
     suppressed: set[Match] = field(default_factory=set)
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    budget: Budget | None = None
 
     def causes(self, refuted: Collection[Match] = ()) -> list[Cause]:
         """A match whose fix was refuted explains nothing. One that the user suppressed still does."""
@@ -97,18 +100,24 @@ class Checked:
         return causes
 
 
-def check_patterns(run: Run, settings: Settings) -> Checked:
+def check_patterns(run: Run, settings: Settings, budget: Budget | None = None) -> Checked:
     known = patterns()
-    checked = Checked(run, warnings=list(load_failures()))
+    checked = Checked(run, budget=budget, warnings=list(load_failures()))
     suppressions = Suppressions(known)
     run.matches.clear()
-    for pattern in sorted(known.values(), key=lambda pattern: pattern.residual):
-        if not settings.wants(pattern.slug):
-            continue
+    wanted = [pattern for pattern in known.values() if settings.wants(pattern.slug)]
+    for pattern in _with_progress(sorted(wanted, key=lambda pattern: pattern.residual), budget is not None):
         try:
+            if budget is not None and budget.stop_reason:
+                raise Skip(budget.stop_reason)
             matches = [_located(match, run) for match in pattern().check(run) or ()]
         except Skip as skip:
             checked.skipped.append(Skipped(pattern.slug, str(skip)))
+        except KeyboardInterrupt:
+            if budget is None:
+                raise
+            budget.was_interrupted = True
+            checked.skipped.append(Skipped(pattern.slug, INTERRUPTED))
         except Exception as error:
             checked.warnings.append(f"The pattern {pattern.slug} failed: {one_line(error)}")
         else:
@@ -116,6 +125,13 @@ def check_patterns(run: Run, settings: Settings) -> Checked:
             checked.suppressed.update(m for m in matches if _is_suppressed(m, pattern.slug, suppressions))
     checked.warnings += suppressions.warnings
     return checked
+
+
+def _with_progress(queue: list[type[Pattern]], is_wanted: bool) -> Iterator[type[Pattern]]:
+    with progress_bar("torchtidy: checking", len(queue), "pattern", wanted=is_wanted) as advance_to:
+        for done, pattern in enumerate(queue):
+            advance_to(done)
+            yield pattern
 
 
 def _located(match: Match, run: Run) -> Match:

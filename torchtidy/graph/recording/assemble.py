@@ -59,6 +59,7 @@ class _Builder:
         self._undecided: tuple[Op, int] | None = None
         self._first_sequences: list[int] = []
         self._differentiated: list[Op] = []
+        self._forward_of: dict[int, Op] = {}  # by a node's row in the trace
 
     def add_mark(self, node: Node, notes: Sequence[Note]) -> None:
         index, *carried = node.inputs or [None]
@@ -195,8 +196,11 @@ class _Builder:
         op = Op(node.call.removeprefix(EVALUATE), {}, (), opaque=True, grad_enabled=False, phase="backward")
         op.site = self._line.site
         position = bisect_right(self._first_sequences, node.sequence)
-        if node.sequence >= 0 and position:
-            forward = self._differentiated[position - 1]
+        forward = self._differentiated[position - 1] if node.sequence >= 0 and position else None
+        if node.maker >= 0:
+            forward = self._forward_of.get(node.maker)
+        if forward is not None:
+            self._forward_of[node.row] = forward
             forward.backward.append(op)
             op.site = forward.site
         self._calls.append((node.call, op))
