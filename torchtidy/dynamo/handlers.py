@@ -2,14 +2,14 @@
 
 import ast
 from collections.abc import Callable
-from functools import lru_cache
 from traceback import walk_tb
 from typing import Any
 
 import torch
 
 from torchtidy import compat
-from torchtidy.source.places import Frame, is_framework, source_lines
+from torchtidy.source.parsed import SourceFile, source_of
+from torchtidy.source.places import Frame, is_framework
 
 # No kernel raises these, so Dynamo has met them by the time that it has traced the block.
 _PYTHONS_OWN = frozenset(
@@ -20,16 +20,12 @@ _PYTHONS_OWN = frozenset(
 
 def has_handler(frame: Frame) -> bool:
     """Whether the line is in a `try` block that may catch an op's error."""
-    return not is_framework(frame.file) and any(frame.line in lines for lines in _tried_lines(frame.file))
+    tried = [] if is_framework(frame.file) else source_of(frame.file).shared(_tried_lines)
+    return any(frame.line in lines for lines in tried)
 
 
-@lru_cache(maxsize=256)
-def _tried_lines(file: str) -> list[range]:
-    text = "".join(source_lines(file))
-    try:
-        nodes = ast.walk(ast.parse(text if "except" in text else ""))
-    except SyntaxError:
-        return []
+def _tried_lines(source: SourceFile) -> list[range]:
+    nodes = ast.walk(source.tree) if "except" in source.text else ()
     return [
         range(node.lineno, node.handlers[0].lineno)
         for node in nodes
