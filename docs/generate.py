@@ -21,7 +21,8 @@ to turn a pattern off, and [Reports](reports.md#reading-a-finding) explains the 
 PASSES_INTRODUCTION = """\
 A pass rewrites an FX graph so that you get a pattern's fix without editing your code. `torchtidy.optimize`
 runs them in the order of this page: see [Optimize](optimize.md). `torchtidy bench PASS` times a pass's cases,
-and takes `--device cuda`."""
+and takes `--device cuda`. Each table gives the figures before → after the pass, as
+[`make pass-results`](gpu.md#stored-results-of-the-pass-benchmarks) stored them."""
 
 
 def pages() -> dict[str, str]:
@@ -60,7 +61,7 @@ def _passes_page() -> Iterator[str]:
     for entry in map(catalog.describe_pass, passes().values()):
         yield f"## {entry.name}"
         yield catalog.demote(entry.manual, 1)
-        yield "### Benchmark cases"
+        yield "### Benchmark"
         yield cases_table(entry)
 
 

@@ -91,6 +91,7 @@ def test_the_keyboard_reaches_the_fix_and_the_benchmark(visit):
     assert page.evaluate("navigator.clipboard.readText()") == "joined = x"
     tab_to("Benchmark of the pass")
     assert "not measured on CUDA" in page.inner_text("#bench-split-cat:visible")
+    assert "counts from a simulated GPU" in page.inner_text("#bench-split-cat:visible")
 
 
 def test_it_fits_a_phone_in_light_and_dark(visit):

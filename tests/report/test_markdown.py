@@ -25,6 +25,7 @@ def test_the_benchmark_shows_its_cases_its_command_and_whether_a_gpu_ran_it():
     benchmark = markdown.render(report).partition('id="bench-split-cat"')[2]
     page = MarkdownIt().enable("table").render(benchmark)
     assert all(f">{case.name}</td>" in page for case in passes()["split-cat"].cases())
+    assert "CUDA kernels (simulated)</th>" in page and "CPU times are from" in page
     assert "torchtidy bench split-cat --device cuda" in benchmark
     assert "not measured on CUDA" in benchmark
     report.findings[0].benchmark.on_cuda = report.findings[0].benchmark.checked = True

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torchtidy.fx.base import Pass
+from torchtidy.fx.base import Case, Pass
 from torchtidy.fx.registry import passes
 from torchtidy.model.finding import Finding
 from torchtidy.model.summary import Summary
+from torchtidy.report import pass_results
 
 _HEADING_OR_FENCE = re.compile(r"^```.*?^```|^(#+) ", re.MULTILINE | re.DOTALL)
-CASE_HEADERS = ("case", "inputs", "timed")
+_MOST_SHAPES = 3
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ class PassEntry:
     name: str
     safety: str
     manual: str
-    cases: list[tuple[str, str, str]]  # as CASE_HEADERS
+    headers: list[str]
+    cases: list[list[str]]  # a row for each, with its stored results
+    sources: str  # where those come from
 
     @property
     def command(self) -> str:
@@ -34,15 +37,28 @@ class PassEntry:
 
 
 def describe_pass(fix_pass: Pass[Any]) -> PassEntry:
-    cases = [
-        (
+    cases = fix_pass.cases()
+    results = list(pass_results.columns(fix_pass.name, cases))
+    headers = ["Case", "Inputs", "Timed", *(column.header for column in results)]
+    rows = [
+        [
             case.name,
-            ", ".join("×".join(map(str, shape)) or "scalar" for shape in case.shapes) or "none",
+            _inputs(case),
             "forward and backward" if case.backward else "forward",
-        )
-        for case in fix_pass.cases()
+            *(column.cells[position] for column in results),
+        ]
+        for position, case in enumerate(cases)
     ]
-    return PassEntry(fix_pass.name, fix_pass.safety, fix_pass.manual(), cases)
+    sources = (
+        " ".join(column.source for column in results) or "No results of these cases ship with torchtidy."
+    )
+    return PassEntry(fix_pass.name, fix_pass.safety, fix_pass.manual(), headers, rows, sources)
+
+
+def _inputs(case: Case) -> str:
+    shapes = ["×".join(map(str, shape)) or "scalar" for shape in case.shapes]
+    more = len(shapes) - _MOST_SHAPES
+    return ", ".join(shapes[:_MOST_SHAPES]) + f" and {more} more" * (more > 0) or "none"
 
 
 def linked_passes(findings: Iterable[Finding]) -> dict[str, PassEntry]:

@@ -59,7 +59,8 @@ def _pass(entry: catalog.PassEntry, style: Style) -> Iterator[str]:
     yield from _manual(entry.manual, style)
     yield ""
     yield style.paint(f"Benchmark: torchtidy bench {entry.name}", "bold")
-    yield from style.table(entry.cases, catalog.CASE_HEADERS, right=())
+    yield from style.table(entry.cases, entry.headers, right=())
+    yield from style.wrap(entry.sources, "dim", most=10)
 
 
 def _manual(markdown: str, style: Style) -> Iterator[str]:

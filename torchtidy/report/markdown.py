@@ -160,7 +160,7 @@ def _reference(summary: Summary, findings: list[Finding], passes: dict[str, Pass
 
 def cases_table(entry: PassEntry) -> str:
     rows = [[text(cell) for cell in case] for case in entry.cases]
-    return table(rows, [header.capitalize() for header in catalog.CASE_HEADERS])
+    return f"{table(rows, entry.headers)}\n\n{text(entry.sources)}"
 
 
 def _target(kind: str, name: object) -> str:
