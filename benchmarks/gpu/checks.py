@@ -1,0 +1,165 @@
+"""One check, in this process: `python -m benchmarks.gpu.checks NAME FOLDER`.
+
+A check yields rows of figures. A row with `problems` fails it, and so does an exception.
+"""
+
+import json
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+from xml.etree import ElementTree
+
+import torch
+
+import torchtidy
+from benchmarks.gpu import training
+from benchmarks.gpu.environment import ROOT
+from benchmarks.gpu.soundness import problems
+from benchmarks.harness import interleaved, paired_saving
+from benchmarks.pass_results import case_rows
+from benchmarks.programs import Workload, workloads
+from tests import simulated_gpu
+from torchtidy.errors import one_line
+from torchtidy.fx.registry import passes
+
+Rows = Iterator[dict[str, Any]]
+_MOST_SLOWDOWN = 1.1  # of a launch, once `profile()` has ended
+
+
+def device() -> Rows:
+    card = torch.cuda.get_device_properties()
+    yield {
+        "card": card.name,
+        "memory_gib": round(card.total_memory / 2**30),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "torchtidy": torchtidy.__version__,
+    }
+
+
+def launch_overhead() -> Rows:
+    x = torch.zeros(8, device="cuda")
+
+    def step() -> None:
+        for _ in range(500):
+            x.add_(1)
+        torch.cuda.synchronize()
+
+    def microseconds_per_launch() -> float:
+        return median(interleaved([step], rounds=60, warm_up=20)[0]) / 500 * 1e6
+
+    before = microseconds_per_launch()
+    with torchtidy.profile() as prof:
+        for _ in range(12):
+            step()
+            prof.step()
+        after_its_steps = microseconds_per_launch()
+    after = microseconds_per_launch()
+    found = problems(prof.report(benchmark=False), prof.run().trace)
+    if max(after_its_steps, after) > _MOST_SLOWDOWN * before and not simulated_gpu.is_active():
+        found.append(f"launches take over {_MOST_SLOWDOWN}x as long as before")
+    yield {"before_us": before, "after_its_steps_us": after_its_steps, "after_us": after, "problems": found}
+
+
+def cuda_tests(folder: Path) -> Rows:
+    # Only these files, since the others import a browser, notebooks and more.
+    marked = re.compile(r"mark\.(cuda|real_gpu)\b")
+    files = [
+        path for path in sorted(ROOT.glob("tests/**/test_*.py")) if marked.search(path.read_text("utf-8"))
+    ]
+    options = [
+        "-v",
+        "-m",
+        "cuda and not simulated_gpu",
+        "--continue-on-collection-errors",
+        "-pno:cacheprovider",
+    ]
+    code = subprocess.call(
+        [sys.executable, "-m", "pytest", *options, f"--junitxml={folder}/tests.xml", *files]
+    )
+    suite = ElementTree.parse(folder / "tests.xml").getroot()[0]
+    failed = [test.get("name") for test in suite if {"failure", "error"} & {part.tag for part in test}]
+    ran = int(suite.attrib["tests"]) - int(suite.attrib["skipped"])
+    unexplained = [f"pytest ran {ran} tests and exited with {code}"] if code or not ran else []
+    yield {"ran": ran, "skipped": int(suite.attrib["skipped"]), "problems": failed or unexplained}
+
+
+def pass_benchmarks(matmul_precision: str) -> Rows:
+    torch.set_float32_matmul_precision(matmul_precision)
+    for name in passes():
+        yield from case_rows(name, "cuda")
+
+
+def predicted_and_real() -> Rows:
+    for workload in workloads().values():
+        if workload.pattern is not None:
+            try:
+                yield {"workload": workload.name} | _savings(workload)
+            except Exception as error:
+                yield {"workload": workload.name, "problems": [one_line(error)]}
+
+
+def _savings(workload: Workload) -> dict[str, Any]:
+    slow, fixed = workload.build(False, "cuda"), workload.build(True, "cuda")
+    with torchtidy.profile() as prof:
+        for _ in range(12):
+            slow()
+            prof.step()
+    report = prof.report(budget_s=1.5)
+    found = [finding for finding in report.findings + report.minor if finding.pattern == workload.pattern]
+
+    def three_of(step: Callable[[], Any]) -> None:
+        for _ in range(3):  # so that the host can run ahead, as it does in training
+            step()
+        torch.cuda.synchronize()
+
+    rounds = 9 if report.step_time_s < 0.02 else 3
+    before, after = interleaved([partial(three_of, slow), partial(three_of, fixed)], rounds, warm_up=1)
+    return {
+        "step_ms": median(before) / 3 * 1e3,
+        "predicted_ms": sum(finding.saving_s for finding in found) * 1e3,
+        "real_ms": paired_saving(before, after) / 3 * 1e3,
+        "estimate": found[0].estimate if found else "not found",
+        "problems": problems(report, prof.run().trace),
+    }
+
+
+def run(name: str, folder: Path) -> None:
+    checks: dict[str, Callable[[], Rows]] = {
+        "device": device,
+        "launch-overhead": launch_overhead,
+        "ddp": partial(training.on_one_rank, "ddp"),
+        "fsdp2": partial(training.on_one_rank, "fsdp2"),
+        "trainer": training.trainer_on_a_full_card,
+        "reduce-overhead": training.with_cuda_graphs,
+        "tests": partial(cuda_tests, folder),
+        "passes": partial(pass_benchmarks, "highest"),
+        "passes-tf32": partial(pass_benchmarks, "high"),
+        "workloads": predicted_and_real,
+    }
+    export, numbers, row_number = torch.profiler.profile.export_chrome_trace, count(), 0
+
+    def export_and_keep(profiler: torch.profiler.profile, path: str) -> None:
+        export(profiler, path)
+        shutil.copyfile(path, folder / f"row{row_number:02}-session{next(numbers):03}.json")
+
+    with mock.patch.object(torch.profiler.profile, "export_chrome_trace", export_and_keep):
+        for row in checks[name]():
+            with (folder / "rows.jsonl").open("a") as rows:
+                rows.write(json.dumps(row) + "\n")
+            row_number += 1
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} finds no CUDA device")
+    run(sys.argv[1], Path(sys.argv[2]))
