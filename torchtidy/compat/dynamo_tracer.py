@@ -10,7 +10,7 @@ import torch
 
 from torchtidy.compat.dynamo import frame_being_compiled
 
-DYNAMO_LOGGER = "torch._dynamo"
+DYNAMO_LOGGERS = ("torch._dynamo", "torch._guards", "torch._subclasses.fake_tensor")
 
 
 class Patch(NamedTuple):

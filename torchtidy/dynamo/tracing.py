@@ -75,10 +75,10 @@ def tracing(*, through_tensor_indices: bool, for_compiler: bool, is_static: bool
         for patch in patches(through_tensor_indices=through_tensor_indices, for_compiler=for_compiler):
             stack.enter_context(mock.patch.object(*patch, create=True))
         # What Dynamo would warn of is kept in `rewrites.graph_breaks`. Asking for its logs still works.
-        logger = logging.getLogger(compat.DYNAMO_LOGGER)
-        if logger.getEffectiveLevel() == logging.WARNING:
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
+        for logger in map(logging.getLogger, compat.DYNAMO_LOGGERS):
+            if logger.getEffectiveLevel() == logging.WARNING:
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
         yield
 
 

@@ -112,7 +112,7 @@ class Probes:
         if torch.is_anomaly_enabled():
             site = site_from(sys._getframe())
             # torch.compile turns it on for the backward pass that it traces.
-            if not any("_aot_autograd" in frame.file for frame in site.frames):
+            if not any(compat.COMPILED_BACKWARD_FOLDER in frame.file for frame in site.frames):
                 self._anomalous_steps.add(self._facts.steps)
                 self._facts.anomalous_backward = site
         return run(*args, **kwargs)
