@@ -21,6 +21,7 @@ _SUBJECTS = {
     "fx": "rewriting FX graphs",
     "isolation": "measuring beside the running program",
     "loading": "watching DataLoaders",
+    "memory": "following memory",
     "modules": "following modules",
     "profiler": "recording a step",
 }
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from torchtidy.compat.fx import *  # noqa: F403
     from torchtidy.compat.isolation import *  # noqa: F403
     from torchtidy.compat.loading import *  # noqa: F403
+    from torchtidy.compat.memory import *  # noqa: F403
     from torchtidy.compat.modules import *  # noqa: F403
     from torchtidy.compat.profiler import *  # noqa: F403
 else:

@@ -18,6 +18,7 @@ from torchtidy.trace.columns import (
 )
 from torchtidy.trace.frames import Frames
 from torchtidy.trace.header import Header, whole_number
+from torchtidy.trace.memory import memory_events
 from torchtidy.trace.records import DEVICE_KEYS, HOST_KEYS
 from torchtidy.trace.trace import Step, Trace
 from torchtidy.trace.tree import link_backward, look_up, nest
@@ -32,7 +33,7 @@ Columns = dict[str, Column]
 def assemble(collected: Collector, header: Header, source: str, warnings: list[str]) -> Trace:
     host, device, frames = collected.host.take(), collected.device.take(), collected.frames.take()
     lanes = [(str(pid), str(tid)) for pid, tid in collected.lanes]
-    threads = _number_threads(lanes, host, frames)
+    threads, thread_of_lane = _number_threads(lanes, host, frames)
     _adopt_stray_calls(host)
     _sort(host, host["kind"] == RUNTIME, -host["end"], host["start"], host["thread"])
     _sort(frames, -frames["end"], frames["start"], frames["thread"])
@@ -55,6 +56,7 @@ def assemble(collected: Collector, header: Header, source: str, warnings: list[s
         host=host_columns,
         device=device_columns,
         frames=python,
+        memory=memory_events(collected.memory.take(), thread_of_lane),
         warnings=warnings,
         unread_device=collected.unread_device,
     )
@@ -67,7 +69,7 @@ def _sort(columns: Columns, *keys: Column | Mask) -> None:
         columns[key] = columns[key][order]
 
 
-def _number_threads(lanes: list[tuple[str, str]], *tables: Columns) -> list[tuple[str, str]]:
+def _number_threads(lanes: list[tuple[str, str]], *tables: Columns) -> tuple[list[tuple[str, str]], Column]:
     """Number the threads by their ids, so that the order of events in the file does not matter."""
     used = {lanes[lane] for table in tables for lane in np.flatnonzero(np.bincount(table["lane"]))}
     threads = sorted(used, key=lambda ids: [(len(part), part) for part in ids])
@@ -75,7 +77,7 @@ def _number_threads(lanes: list[tuple[str, str]], *tables: Columns) -> list[tupl
     thread_of_lane = np.array([numbers.get(ids, -1) for ids in lanes], np.int32)
     for table in tables:
         table["thread"] = thread_of_lane[table.pop("lane")]
-    return threads
+    return threads, thread_of_lane
 
 
 def _adopt_stray_calls(host: Columns) -> None:

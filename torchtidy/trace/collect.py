@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchtidy.trace.columns import ANNOTATION, KERNEL, MEMCPY, MEMSET, OP, RUNTIME, Column
+from torchtidy.trace.memory import MEMORY_EVENT
 from torchtidy.trace.records import DECODE_ERRORS, Record, device_arguments, host_arguments
 
 # Early files do not tell ops from annotations.
@@ -36,6 +37,7 @@ _ASCEND_EVENTS = ("AscendCL@", "Node@", "Enqueue@", "Dequeue@", "aclnn", "hcom_"
 _FLOAT_HOLDS_NS = 2.0**43  # microseconds
 _MAX_US = 4e15  # the year 2096; twice this still fits in 64 bits as nanoseconds
 _decode_floats = msgspec.json.Decoder(list[float], strict=False).decode
+_decode_optional_floats = msgspec.json.Decoder(list[float | None], strict=False).decode
 
 
 class Interner(defaultdict[Any, int]):
@@ -71,7 +73,7 @@ class Table:
 
 class Collector:
     def __init__(self) -> None:
-        self.host, self.device, self.frames = Table(), Table(), Table()
+        self.host, self.device, self.frames, self.memory = Table(), Table(), Table(), Table()
         self.lanes = Interner()  # (pid, tid)
         self.seen = 0
         self.untimed = 0
@@ -82,6 +84,7 @@ class Collector:
         host: list[Record] = []
         device: list[Record] = []
         frames: list[Record] = []
+        memory: list[Record] = []
         groups = dict.fromkeys(_HOST_KINDS, host) | dict.fromkeys(_DEVICE_KINDS, device)
         groups["python_function"] = frames
         for record in records:
@@ -93,10 +96,15 @@ class Collector:
                     host.append(record)
                 elif record.name.startswith(_ASCEND_EVENTS):
                     self.unread_device = "an Ascend NPU"
+                elif record.name == MEMORY_EVENT:  # one exporter writes every event as a span
+                    memory.append(record)
+            elif record.name == MEMORY_EVENT:
+                memory.append(record)
         self.seen += len(records)
         self._extend(self.host, host, self._host_columns(host))
         self._extend(self.device, device, self._device_columns(device))
         self._extend(self.frames, frames, {})
+        self.memory.extend(self._memory_columns(memory))
 
     def _host_columns(self, records: list[Record]) -> dict[str, Column]:
         arguments = [record.args for record in records]
@@ -118,6 +126,18 @@ class Collector:
             "kind": _packed("b", [_DEVICE_KINDS[record.cat] for record in records]),
             "arguments": self.device.arguments.column(device_arguments(arguments)),
             "correlation": _ids([each.correlation for each in arguments]),
+        }
+
+    def _memory_columns(self, records: list[Record]) -> dict[str, Column]:
+        arguments = [record.args for record in records]
+        return {
+            "time": _nanoseconds([record.ts for record in records]),
+            "lane": self.lanes.column([(record.pid, record.tid) for record in records]),
+            "change": _whole_numbers([each.allocated for each in arguments], 0),
+            "address": _whole_numbers([each.address for each in arguments], -1),
+            "total": _whole_numbers([each.total_allocated for each in arguments], -1),
+            "device_type": _whole_numbers([each.device_type for each in arguments], 0),
+            "device_id": _whole_numbers([each.device_id for each in arguments], 0),
         }
 
     def _extend(self, table: Table, records: list[Record], columns: dict[str, Column]) -> None:
@@ -147,6 +167,14 @@ def _ids(values: list[int]) -> Column:
         return _packed("i", values)
     except struct.error:
         return np.array([value % 2**63 if value >= 0 else -1 for value in values], np.int64)
+
+
+def _whole_numbers(texts: list[msgspec.Raw], missing: int) -> Column:
+    try:
+        numbers = np.array(_decode_optional_floats(b"[" + b",".join(texts) + b"]"), np.float64)
+    except DECODE_ERRORS:
+        numbers = np.full(len(texts), np.nan)
+    return np.where(np.abs(numbers) < 2.0**53, numbers, missing).astype(np.int64)
 
 
 def _nanoseconds(texts: list[msgspec.Raw]) -> Column:

@@ -58,6 +58,12 @@ class Arguments(Struct, gc=False, frozen=True, rename=HOST_KEYS | DEVICE_KEYS):
     group_size: Raw = _NULL
     group: Raw = _NULL
 
+    allocated: Raw = field(default=_NULL, name="Bytes")
+    address: Raw = field(default=_NULL, name="Addr")
+    total_allocated: Raw = field(default=_NULL, name="Total Allocated")
+    device_type: Raw = field(default=_NULL, name="Device Type")
+    device_id: Raw = field(default=_NULL, name="Device Id")
+
 
 class Record(Struct, gc=False):
     ph: str = ""

@@ -22,6 +22,7 @@ from torchtidy.trace.columns import (
 from torchtidy.trace.events import DeviceEvent, Event
 from torchtidy.trace.frames import Frames
 from torchtidy.trace.header import Header
+from torchtidy.trace.memory import MemoryEvents
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,6 +49,7 @@ class Trace:
     host: HostColumns
     device: DeviceColumns
     frames: Frames
+    memory: MemoryEvents
     warnings: list[str]
     unread_device: str = ""  # one whose events are in the file, in a form of its maker's own
 

@@ -1,0 +1,52 @@
+"""What autograd's nodes hold, and the allocator's log."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_ERRORS_ONLY = 2
+
+
+def node_sequence(node: Any) -> int:
+    """Nodes are numbered as a thread makes them. One that accumulates a leaf's gradient gives -1."""
+    number: int = node._sequence_nr()
+    return number if number < 2**63 else -1
+
+
+def saved_by(node: Any) -> Iterator[torch.Tensor]:
+    """The tensors that a node still holds, as they are stored: no hook runs and nothing is recomputed."""
+    for name in _saved_fields(type(node)):
+        with suppress(RuntimeError):  # a list of them, once backward has freed it
+            saved = getattr(node, name)
+            for each in saved if isinstance(saved, tuple) else (saved,):
+                if isinstance(tensor := getattr(each, "data", None), torch.Tensor):
+                    yield tensor
+
+
+@cache
+def _saved_fields(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+@contextmanager
+def without_allocator_warnings() -> Iterator[None]:
+    """While memory is profiled, the CPU's allocator logs a warning for blocks that are older than that."""
+    level = _log_level()
+    before, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = before
+
+
+@cache
+def _log_level() -> ctypes.c_int:
+    for library in Path(torch.__file__).with_name("lib").glob("*c10.*"):
+        with suppress(OSError, ValueError):
+            return ctypes.c_int.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_log_level")
+    return ctypes.c_int()
