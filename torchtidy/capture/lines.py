@@ -14,6 +14,7 @@ import torch
 
 from torchtidy import compat
 from torchtidy.capture.numbers import SourceLine, operands, source_line
+from torchtidy.capture.plain_loops import has_hook
 from torchtidy.capture.roles import Role, role_of
 from torchtidy.capture.tracing import (
     TraceHook,
@@ -125,7 +126,11 @@ class LineFollower:
         code = frame.f_code
         if id(code) not in self._roles:
             self._roles[id(code)] = (*role_of(frame), code)
-            if self._roles[id(code)][0] is Role.FOLLOWED and not is_framework(code.co_filename):
+            if (
+                self._roles[id(code)][0] is Role.FOLLOWED
+                and not is_framework(code.co_filename)
+                and not has_hook(code)
+            ):
                 pin_source(code)
         return self._roles[id(code)]
 

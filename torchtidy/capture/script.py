@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import builtins
-import linecache
 import os
-import re
 import runpy
 import sys
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
+from torchtidy.capture.limits import capture_mib
+from torchtidy.capture.plain_loops import PlainLoops
 from torchtidy.errors import TorchtidyError
 from torchtidy.imports import after_importing
+from torchtidy.source.parsed import pin_source, source_of
 from torchtidy.source.places import is_framework
 
 if TYPE_CHECKING:
     from torchtidy.capture.session import Session
 
+    Beside = Callable[[Session], AbstractContextManager[object]]
+
 _INTERRUPTED = 130
-_MOST_BATCHES_BEFORE_AN_OPTIMIZER = 1024
-# A script may evaluate, or measure its data, before it makes its optimizer.
-_TRAINING = re.compile(r"^[^#]*(?:\boptim\.\w+\(|\b(?:Adam|AdamW|SGD)\(|\.fit\(|trainer\.train\()")
-_SPAWNING = re.compile(r"^[^#]*(?:\b(?:spawn|start_processes|Process|notebook_launcher)\(|ddp_spawn)")
 
 
-class _Enough(SystemExit):
+class Enough(SystemExit):
     """Stops the script as its own `sys.exit()` would, so that its clean-up runs."""
 
 
@@ -39,24 +41,28 @@ class Script:
         self._is_module = is_module
         self._skip = skip
         self._steps = steps
-        self._trains: bool | None = None
+        self._loops: PlainLoops | None = None
         self._globals: dict[str, Any] = {}  # kept, so that the model outlives the script
         self._pid = os.getpid()
+        capture_mib()  # a bad setting is refused before the script runs
         if not is_module:
             check_readable(Path(self.name))
         sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(self.name))
 
-    def run(self, *, on_torch: Callable[[], None] | None = None) -> int:
+    def run(self, *, on_torch: Callable[[], None] | None = None, beside: Beside | None = None) -> int:
         """Returns the code that `python` would exit with, having printed what it would print.
 
         The session opens, or `on_torch` is called instead, only once the script has imported torch: before
-        that, it may set up its environment, such as OMP_NUM_THREADS.
+        that, it may set up its environment, such as OMP_NUM_THREADS. `beside` lasts as long as the session.
         """
         sys.argv = [self.name, *self._arguments]
         try:
-            with after_importing("torch", on_torch or self._open):
+            with (
+                ExitStack() as hooks,
+                after_importing("torch", on_torch or partial(self._open, hooks, beside)),
+            ):
                 try:
-                    self._execute()
+                    self._execute(marks_loops=on_torch is None)
                 finally:
                     if self.session is not None:
                         self.session.close(interrupted=sys.exc_info()[0] is not None)
@@ -70,21 +76,18 @@ class Script:
             raise SystemExit(0)
         return 0
 
-    def warnings(self, code: int) -> list[str]:
+    def warnings(self, code: int, *, has_ops: bool) -> list[str]:
         assert self.session is not None
         if code:
             return [f"The script failed with exit code {code}. This covers what ran before that."]
-        if not self.session.steps and self._mentions(_SPAWNING):
+        if not self.session.steps and not has_ops:
             return [
-                "Processes that the script starts are not profiled. Launch it with "
-                "`torchrun -m torchtidy run`, or use torchtidy.profile() in each of them."
+                "If the work runs in other processes: only ranks are followed, as mp.spawn, "
+                "torchrun and Lightning start them. Use torchtidy.profile() in any other."
             ]
         return []
 
-    def mentions_training(self) -> bool:
-        return self._mentions(_TRAINING)
-
-    def _execute(self) -> None:
+    def _execute(self, *, marks_loops: bool) -> None:
         if self._is_module:
             self._globals = runpy.run_module(self.name, run_name="__main__", alter_sys=True)
         elif os.path.isdir(self.name):
@@ -96,35 +99,48 @@ class Script:
             vars(main).update(
                 __file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
             )
-            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+            code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
+            exec((marks_loops and self._with_loops_marked(code)) or code, vars(main))
 
-    def _open(self) -> None:
-        from torchtidy.capture.session import Session
+    def _with_loops_marked(self, code: CodeType) -> CodeType | None:
+        pin_source(code)
+        with warnings.catch_warnings(), suppress(RecursionError):
+            warnings.simplefilter("ignore")  # Python has given them once
+            self._loops = PlainLoops(source_of(code.co_filename), lambda: self.session)
+            return self._loops.compile()
+        return None
 
-        self.session = Session(skip=self._skip, on_step=self._stop_if_enough if self._steps else None)
-        self.session.open()
+    def _open(self, hooks: ExitStack, beside: Beside | None) -> None:
+        self.session = open_session(self._skip, self._steps, hooks, lambda: self._loops)
+        if beside is not None:
+            hooks.enter_context(beside(self.session))
 
-    def _stop_if_enough(self) -> None:
-        assert self.session is not None and self._steps is not None
-        if self.session.steps >= self._skip + self._steps and not self._awaits_optimizer(self.session):
-            raise _Enough(0)
 
-    def _awaits_optimizer(self, session: Session) -> bool:
-        """Batches of validation or of a long accumulation are not the steps that were asked for."""
-        import torch
+def open_session(
+    skip: int,
+    steps: int | None,
+    hooks: ExitStack,
+    loops: Callable[[], PlainLoops | None] = lambda: None,
+    *,
+    at_first_work: bool = False,
+) -> Session:
+    """One that raises `Enough` in the program after `steps`. What it patches for that goes on `hooks`."""
+    from torchtidy.capture.backward import around_backward
+    from torchtidy.capture.clock import would_start_driver
+    from torchtidy.capture.session import Session
+    from torchtidy.capture.stopping import StopRule
 
-        from torchtidy.capture.heap import instances_of
-        from torchtidy.capture.steps import Signal
+    def stop_if_enough() -> None:
+        if rule.is_met(loops()):
+            raise Enough(0)
 
-        if session.detector.signal >= Signal.OPTIMIZER or session.steps > _MOST_BATCHES_BEFORE_AN_OPTIMIZER:
-            return False
-        if self._trains is None:
-            self._trains = self.mentions_training() or bool(instances_of(torch.optim.Optimizer))
-        return self._trains
-
-    def _mentions(self, pattern: re.Pattern[str]) -> bool:
-        main = self._globals.get("__file__") or getattr(sys.modules["__main__"], "__file__", None)
-        return any(map(pattern.search, linecache.getlines(main or "")))
+    session = Session(skip=skip, on_step=stop_if_enough if steps else None)
+    if steps:
+        rule = StopRule(session, steps)
+        hooks.enter_context(around_backward(rule.optimizers.on_backward))
+    # The script may yet choose its GPU, which it cannot once the driver has started.
+    session.open(at_first_work=at_first_work or would_start_driver())
+    return session
 
 
 def check_readable(path: Path) -> None:

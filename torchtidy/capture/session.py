@@ -12,7 +12,7 @@ import torch
 
 from torchtidy import compat
 from torchtidy.capture import limits
-from torchtidy.capture.clock import Moment, is_capturing_graph, would_start_driver
+from torchtidy.capture.clock import Moment, is_capturing_graph
 from torchtidy.capture.loops import Block, running_loops
 from torchtidy.capture.rank import current_rank
 from torchtidy.capture.recurring import LoopClock, Recurrence
@@ -58,6 +58,7 @@ class Session:
         self.rank = current_rank()
         self.entered = self.left = Moment()
         self._on_step = on_step
+        self._block = block
         self._thread = threading.get_ident()
         self._is_open = False
         self._epochs = 0
@@ -76,8 +77,8 @@ class Session:
     def schedules(self) -> list[Schedule]:
         return [self.schedule] if self.long_steps is None else [self.schedule, self.long_steps]
 
-    def open(self, *, detect_steps: bool = True, spare_driver: bool = False) -> None:
-        """With `spare_driver`, the program may still choose its GPU: profiling waits for its first work."""
+    def open(self, *, detect_steps: bool = True, at_first_work: bool = False) -> None:
+        """With `at_first_work`, the profiler waits for a module's call, a tensor on a device or a step."""
         self._is_open = True
         self.detector.signal = Signal.NONE if detect_steps else Signal.EXPLICIT
         if _is_any_attached():
@@ -89,7 +90,7 @@ class Session:
             try:
                 self.detector.start()
                 self.schedule.attach()
-                if spare_driver and would_start_driver():
+                if at_first_work:
                     self.detector.on_first_work = self._begin
                     self.detector.scout()
                 else:
@@ -127,6 +128,31 @@ class Session:
             except Exception as error:
                 self._fail(error)
 
+    @property
+    def takes_plain_loops(self) -> bool:
+        """Whether nothing better marks the steps, and this is the thread that they are looked for on."""
+        return self._is_open and self.detector.signal <= Signal.LOOP and threading.get_ident() == self._thread
+
+    def scout(self) -> None:
+        """Look out for a module, unless the recorder does."""
+        window = self.schedule.windows.current
+        if window is None or window.recorder is None:
+            self.detector.scout()
+
+    def loop_round(self, *, is_new: bool) -> None:
+        if not is_capturing_graph():
+            self.detector.step(Signal.LOOP, is_new=is_new)
+
+    def release_profiler(self) -> None:
+        """Before a fork whose child may profile itself, which it could not with a copy of our profiler."""
+        try:
+            if self.schedule.is_attached and not self.steps and threading.get_ident() == self._thread:
+                self.schedule.detach()
+                self.schedule.attach()
+                self.scout()
+        except Exception as error:
+            self._fail(error)
+
     def end_loop(self) -> None:
         """The plain loop that marked the steps is over. What follows is no part of one."""
         try:
@@ -152,9 +178,7 @@ class Session:
             self._warn("A CUDA graph was being captured, which a profiler would break: profile its replays.")
         try:
             self.schedule.begin_step()
-            window = self.schedule.windows.current
-            if window is None or window.recorder is None:
-                self.detector.scout()
+            self.scout()
             self.entered = Moment()
         except Exception as error:
             self._fail(error)
@@ -184,7 +208,7 @@ class Session:
     def _start_again(self) -> None:
         """A better signal came, so the steps so far were not real ones."""
         if self._done_in is not None:
-            (before, then_s), now = self._done_in, running_loops(sys._getframe())
+            (before, then_s), now = self._done_in, running_loops(sys._getframe(), self._block)
             self.work_before_s = perf_counter() - then_s if now & before and now - before else 0.0
         if self.long_steps is not None:
             self.long_steps.detach()
@@ -193,7 +217,7 @@ class Session:
         self.schedule.start_again()
 
     def _start_clock(self) -> None:
-        self._done_in = running_loops(sys._getframe()), perf_counter()
+        self._done_in = running_loops(sys._getframe(), self._block), perf_counter()
         if typical_s := self.schedule.host_step_s():
             self.clock = LoopClock(typical_s, starts_with_work=self.work_before_s > 0)
         if self._on_step is None:

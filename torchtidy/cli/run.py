@@ -35,6 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     from torchtidy.capture.script import Script
     from torchtidy.cli.delivery import Delivery
+    from torchtidy.pipeline.flow import REPLAY_BUDGET_S
+    from torchtidy.pipeline.followed import Followed, Orders
+    from torchtidy.rules.budget import Budget
     from torchtidy.rules.settings import Settings
 
     command = _command(args)
@@ -42,35 +45,26 @@ def main(args: argparse.Namespace) -> int:
     delivery = Delivery(args)
     delivery.refuse_to_overwrite(command)
     script = Script(command, is_module=args.module is not None, skip=args.skip, steps=args.steps)
+    followed = Followed(Orders(args.skip, args.steps, settings, benchmark=not args.no_benchmark))
     stdout = sys.stdout  # the script may redirect it
-    code = script.run()
+    code = script.run(beside=followed.attached)
     if script.session is None:
         if code:
             return code
         raise TorchtidyError(f"{script.name} never imported torch, so there is nothing to report")
 
-    from torchtidy.capture.results import run_of
-    from torchtidy.pipeline.flow import REPLAY_BUDGET_S
-    from torchtidy.pipeline.live import report_of
-    from torchtidy.rules.budget import Budget
+    from torchtidy.pipeline.script import script_report
 
-    rank = script.session.rank
     budget = Budget(REPLAY_BUDGET_S)
-    run = run_of(script.session, script.name)
-    run.warnings += script.warnings(code)
-    # A failed rank must end soon, since the others may be waiting for it.
-    benchmark = not args.no_benchmark and not (code and rank)
     try:
-        report = report_of(run, settings, rank, benchmark=benchmark, budget=budget)
+        report, rank = script_report(script, code, followed, budget)
         show = rank is None or rank.number == 0
         gate = delivery.deliver(report, stream=stdout, rename=rank.own if rank else str, show=show)
     except TorchtidyError as error:
-        if budget.was_interrupted:
-            raise KeyboardInterrupt from None
-        if not code:
+        if not code and not budget.was_interrupted:
             raise
         print(f"torchtidy: error: {error}", file=sys.stderr)
-        return code
+        gate = 0
     if budget.was_interrupted:
         raise KeyboardInterrupt
     return code or gate

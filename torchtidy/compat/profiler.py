@@ -70,3 +70,6 @@ def empty_cache_functions() -> dict[str, tuple[Any, str]]:
 
 # What `torch.utils.swap_tensors` calls, as (owner, name).
 TENSOR_SWAP = late(lambda: attribute(torch._C, "_swap_tensor_impl"))
+
+# What `init_process_group` calls once the group exists, however it was imported, as (owner, name).
+DEFAULT_GROUP_SETTER = late(lambda: attribute(torch.distributed.distributed_c10d, "_update_default_pg"))

@@ -22,7 +22,7 @@ def report_of(
     if rank is None:
         return report
     summary = summary_of(report)
-    summary.ranks = [rank_row(run, summary, rank=rank.number, world_size=rank.world_size)]
+    summary.ranks = [rank_row(run, summary, rank=rank.number, world_size=rank.world_size or None)]
     return RankReport(report, rank)
 
 

@@ -40,7 +40,7 @@ def main(connection: Connection, command: list[str]) -> None:
         from torchtidy.rerun.stepper import Stepper
 
         sys.modules["torch"].manual_seed(_SEED)
-        finish.append(Stepper(connection, script.mentions_training).finish)
+        finish.append(Stepper(connection).finish)
 
     code = script.run(on_torch=attach)
     if code == 0 and finish:

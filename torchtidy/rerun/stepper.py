@@ -17,23 +17,19 @@ import torch
 from torchtidy import compat
 from torchtidy.capture.backward import around_backward
 from torchtidy.capture.clock import Moment, active_device
-from torchtidy.capture.heap import instances_of
 from torchtidy.capture.steps import Signal, StepDetector
+from torchtidy.capture.stopping import OptimizerWatch
 from torchtidy.measure.sandbox import free_bytes
 from torchtidy.rerun import reference
 from torchtidy.rerun.messages import WATCH, Agreement, Request, Turn
 from torchtidy.rerun.values import Gatherer, Values
 
-_MOST_BATCHES_BEFORE_AN_OPTIMIZER = 1024
 _HEADROOM = 1.25
 
 
 class Stepper:
-    def __init__(self, connection: Connection, mentions_training: Callable[[], bool]) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._mentions_training = mentions_training
-        self._will_optimize: bool | None = None
-        self._passed_over = 0
         self._steps = 0
         self._updates = 0  # in this step
         self._losses: list[list[torch.Tensor]] = [[]]  # of each step of this turn
@@ -43,6 +39,8 @@ class Stepper:
         self._detector.on_first_module = self._gatherer.watch_returns
         self._hooks = ExitStack()
         self._hooks.enter_context(around_backward(self._on_backward))
+        self._optimizers = OptimizerWatch(self._detector)
+        self._hooks.enter_context(around_backward(self._optimizers.on_backward))
         self._hooks.callback(self._detector.stop)
         self._hooks.callback(self._gatherer.stop)
         os.register_at_fork(after_in_child=self._abandon)
@@ -90,21 +88,12 @@ class Stepper:
 
     def _on_step(self, is_new_signal: bool) -> None:
         # A module's call begins a step, so its first ends none.
-        if (is_new_signal and self._detector.signal is Signal.MODULE) or self._awaits_optimizer():
-            self._passed_over += 1
+        if (is_new_signal and self._detector.signal is Signal.MODULE) or self._optimizers.awaits_optimizer():
             return
         self._moments.append(Moment())
         self._end_step()
         if len(self._moments) > self._request.steps:
             self._answer(self._turn(has_ended=False))
-
-    def _awaits_optimizer(self) -> bool:
-        """Batches of validation or of an accumulation are parts of a step."""
-        if self._detector.signal >= Signal.OPTIMIZER or self._passed_over > _MOST_BATCHES_BEFORE_AN_OPTIMIZER:
-            return False
-        if self._will_optimize is None:
-            self._will_optimize = self._mentions_training() or bool(instances_of(torch.optim.Optimizer))
-        return self._will_optimize
 
     def _end_step(self) -> None:
         if self._gatherer is not None:

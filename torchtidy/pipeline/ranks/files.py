@@ -65,6 +65,17 @@ def summarize_ranks(
     return summary
 
 
+def merge_reports(paths: Sequence[str], settings: Settings) -> Summary:
+    """Those of a live run's ranks. It starts no process, since a new one would run the script again."""
+    if len(paths) == 1:
+        return stored.load(paths[0])
+    warnings: list[str] = []
+    files = [file for file in map(_reduce_report, paths) if isinstance(file, RankFile)]
+    summary = merge_ranks(assign_ranks(files, warnings), settings)
+    summary.warnings[:0] = warnings
+    return summary
+
+
 def _short_source(given: Sequence[str]) -> str:
     """One name for them all, such as `logs/rank*`."""
     if len(given) == 1:

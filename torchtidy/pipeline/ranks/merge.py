@@ -44,6 +44,7 @@ class _Merge:
         self._skipped: dict[Skipped, None] = {}
         self._manuals: dict[str, str] = {}
         self._totals_s: dict[int, float] = {}  # what each rank could save on its own
+        self._incomplete: str | None = None
         self._job = Job([], [])
         for rank, files in ranks.items():
             self._add_rank(rank, files)
@@ -95,6 +96,8 @@ class _Merge:
             profile=own.profile and stretched(own.profile, step_s / (own.step_time_s or 1)),
             patterns_checked=own.patterns_checked
             and own.patterns_checked + len(own.skipped) - len(self._skipped),
+            incomplete=self._incomplete,
+            loop=own.loop,
             ranks=job.rows if len(job.rows) > 1 else [],
             manuals={finding.pattern: self._manuals.get(finding.pattern, "") for finding in ranked},
         )
@@ -104,6 +107,7 @@ class _Merge:
         for file in files:
             summary = file.unpack()
             rows += summary.ranks
+            self._incomplete = self._incomplete or summary.incomplete
             for key, finding in _keyed(summary):
                 if self._settings.wants(finding.pattern):
                     self._sightings[key].append(_Sighting(finding.saving_s, rank, file))
