@@ -4,6 +4,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from time import monotonic_ns
 from typing import Any
 
@@ -43,6 +44,8 @@ class KinetoSession:
     def start(self) -> None:
         Moment().wait()  # or the first step's kernels would queue behind others that the trace lacks
         try:
+            if self.device is None:
+                _keep_devices_traceable()
             with made_current(self.device):
                 self._profiler.start()
         finally:  # Ctrl-C may land on either side of the moment at which it starts
@@ -119,6 +122,21 @@ class KinetoSession:
         """On the clock of this session's trace. The step whose start was noted soonest ties the two."""
         shifts = [step.start - self._step_starts[step.name] for step in trace.named(*self._step_starts)]
         return self.sampler.samples(max(shifts)) if shifts else None
+
+
+@cache
+def _keep_devices_traceable() -> None:
+    """Run an empty profile that asks for the device, without initialising the device.
+
+    Newer torch sets Kineto up by a process's first profile. After one of the CPU alone, no later profile
+    sees a kernel, whether it is ours or the user's.
+    """
+    accelerator = torch.accelerator.current_accelerator()
+    kind = accelerator and getattr(ProfilerActivity, accelerator.type.upper(), None)
+    if accelerator and kind in torch.profiler.supported_activities() and torch.accelerator.is_available():
+        empty = torch.autograd.profiler.profile(use_device=accelerator.type, use_kineto=True)
+        with _cupti_teardown(allowed=False), empty:
+            empty.use_device = None  # or it would wait for the device as it ends, which makes a context
 
 
 @contextmanager
