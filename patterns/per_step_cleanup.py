@@ -1,7 +1,9 @@
+import ast
 import gc
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -11,8 +13,10 @@ from torchtidy.measure.trial import Trial
 from torchtidy.model.facts import Facts
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules.edits import editable
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
+from torchtidy.source.edits import Edit, NoEdit
 from torchtidy.source.places import Site, is_framework
 from torchtidy.trace import vocabulary
 
@@ -101,6 +105,7 @@ class PerStepCleanup(Pattern):
                 message=f"`{calls.name}()` runs in every step.",
                 fix=f"# Delete the call, or make it rare:\nif step % 1000 == 0:\n    {calls.name}()",
                 events=events,
+                edit=partial(_delete, calls),
                 site=calls.site,
                 count=per_step,
                 evidence="likely" if run.facts is None else "proven",
@@ -108,6 +113,19 @@ class PerStepCleanup(Pattern):
                 modelled_s=saving_s,
                 basis=basis,
             )
+
+
+def _delete(calls: _Calls) -> Edit:
+    editor, statement = editable(calls.site)
+    node = statement.node
+    if not isinstance(node, ast.Expr) or node.value not in statement.calls(calls.name.rpartition(".")[2]):
+        raise NoEdit("the call is not a statement of its own")
+    parent = editor.source.parents[node]
+    is_guard = isinstance(parent, ast.If) and parent.body == [node] and not parent.orelse
+    editor.delete(
+        parent if isinstance(parent, ast.If) and is_guard and ":=" not in editor.text(parent) else node
+    )
+    return editor.done(f"Delete the call of `{calls.name}`", is_setting=True)
 
 
 def _idle_s(run: Run) -> float:

@@ -1,6 +1,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
 from statistics import median
 from typing import Any
@@ -11,9 +12,11 @@ from torchtidy.costs.timeline import Change, saving_s
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule, Trial
+from torchtidy.rules.edits import editable, keyword
 from torchtidy.rules.negligible import is_negligible
+from torchtidy.source.edits import Edit, NoEdit
 from torchtidy.source.places import Frame
-from torchtidy.source.statements import place_of, statement_at
+from torchtidy.source.statements import called_name, place_of, statement_at
 from torchtidy.trace.intervals import Intervals
 from torchtidy.trace.trace import Event
 
@@ -142,6 +145,10 @@ class TensorFromList(Rule[list[Conversion]]):
             else "Convert the result to the dtype that it has now."
         )
 
+    def edit(self, found: list[Conversion], run: Run) -> Edit:
+        by_place = {place_of(run.site_of(each.lift)): each for each in found}
+        return reduce(Edit.merged, (_convert_at_once(each, run) for each in by_place.values()))
+
     def trial(self, found: list[Conversion], run: Run) -> Trial:
         import torch
 
@@ -171,6 +178,26 @@ class TensorFromList(Rule[list[Conversion]]):
             basis=f"torch.tensor over {count:,} arrays of the recorded shape, against np.array",
             per_step=in_step / (count * prod(row)),
         )
+
+
+def _convert_at_once(conversion: Conversion, run: Run) -> Edit:
+    editor, statement = editable(run.site_of(conversion.lift))
+    calls = statement.calls("tensor", "as_tensor", "Tensor", "FloatTensor", "LongTensor")
+    if len(calls) != 1 or len(calls[0].args) != 1:
+        raise NoEdit("the statement does not make exactly one tensor")
+    call, rows, torch = calls[0], editor.text(calls[0].args[0]), editor.imported("torch")
+    if conversion.reads:
+        if call.keywords or run.trace.kernel_count or called_name(call) != "tensor":
+            raise NoEdit("joining the tensors might give another device or dtype")
+        editor.replace(call, f"{torch}.{conversion.join}({rows}).detach()")
+        return editor.done("Join the tensors instead of reading each")
+    numpy = editor.imported("numpy")
+    array = f"{numpy}.array({rows}, dtype={numpy}.{conversion.numpy_type})"
+    if call.keywords:
+        editor.replace(call.args[0], f"{numpy}.array({rows})" if keyword(call, "dtype") else array)
+    else:
+        editor.replace(call, f"{torch}.from_numpy({array})")
+    return editor.done("Convert the rows with NumPy, all at once")
 
 
 def _largest(found: list[Conversion]) -> tuple[Conversion, list[Conversion]]:

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from torchtidy.costs.timeline import Change
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
+
+from .edits import allow_tf32
 
 _NOTABLE_SHARE = 0.01
 
@@ -56,6 +59,7 @@ class Fp32Matmul(Pattern):
         yield Match(
             message=f"Float32 matmuls take {device.share_of_compute(run, slow):.0%} of the compute time, "
             f"and do not use the TF32 cores of this {timeline.gpu.name or 'GPU'}.",
+            edit=partial(allow_tf32, run),
             fix='torch.set_float32_matmul_precision("high")  # once, before training',
             events=run.trace.events(timeline.kernels.launchers(slow)),
             site=device.in_own_code(device.site_of_kernels(run, slow)),

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from torchtidy.costs.timeline import Change
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
+
+from .edits import autocast
 
 _DOMINANT_SHARE = 0.5
 # With more half-precision work than this, what remains in float32 was left there on purpose.
@@ -95,6 +98,7 @@ class NoMixedPrecision(Pattern):
             "on a GPU with tensor cores." + " The saving is what this adds to TF32." * on_top,
             fix=_BFLOAT16 if timeline.gpu.has_bfloat16 else _SCALED_FLOAT16 if trains else _FLOAT16,
             events=run.trace.events(kernels.launchers(heavy)),
+            edit=partial(autocast, run),
             site=device.in_own_code(device.site_of_kernels(run, heavy)),
             count=device.per_step(run, np.count_nonzero(heavy)),
             net=on_top,

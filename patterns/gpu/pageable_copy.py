@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
 from torchtidy.trace import vocabulary
 from torchtidy.trace.columns import Mask
+
+from .edits import pin_memory
 
 # Below this, pinning costs as much as it saves.
 _LARGE_BYTES = 256 * 1024
@@ -81,6 +84,7 @@ class PageableCopy(Pattern):
             fix=_PIN_LOADER if has_loader else _PIN_BUFFER,
             safety="exact" if has_loader else "changes-training",  # nothing guards the buffer
             events=run.trace.events(ops),
+            edit=partial(pin_memory, run, device.site_of_kernels(run, large)),
             site=device.site_of_kernels(run, large),
             count=device.per_step(run, np.count_nonzero(large)),
             modelled_s=saving_s(run, Change(device=shares) + removing(run, ops, device=0)),

@@ -1,6 +1,7 @@
 import ast
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import mean
 
 import numpy as np
@@ -15,6 +16,8 @@ from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Site
 from torchtidy.source.search import calls_in_user_files, nearest_before
 from torchtidy.trace.columns import Mask
+
+from .edits import stop_detecting
 
 _SWITCHES = frozenset({"set_detect_anomaly", "detect_anomaly", "set_anomaly_enabled"})
 _FRAME_FORMATTING_S = 8e-6  # what the traceback module takes for one frame
@@ -60,12 +63,14 @@ class AnomalyMode(Pattern):
         depth = len(backward.frames) + _TYPICAL_DEPTH // 2 if backward else _TYPICAL_DEPTH
         events = run.trace.events(checks)
         seen_at = backward or (tracked[0].site if tracked else events[0].site)
+        site = _where_it_is_turned_on(seen_at) if run.facts else seen_at
         also = ", and backward checks every gradient for NaNs" if events else ""
         yield Match(
             message=f"Anomaly detection saves a traceback for each of {nodes:,.0f} autograd nodes{also}.",
             fix="torch.autograd.set_detect_anomaly(False)",
             events=events,
-            site=_where_it_is_turned_on(seen_at) if run.facts else seen_at,
+            site=site,
+            edit=partial(stop_detecting, site) if run.facts else None,
             count=1,
             evidence="proven" if run.facts else "likely",
             trial=_trial if tracked else None,

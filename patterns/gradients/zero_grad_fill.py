@@ -13,6 +13,8 @@ from torchtidy.rules.pattern import Pattern
 from torchtidy.source.statements import place_of
 from torchtidy.trace.trace import Event
 
+from .edits import drop_gradients
+
 _ZEROING = ("zero_", "_foreach_zero_", "fill_", "zeros_like", "zeros", "new_zeros")
 _FIX = "optimizer.zero_grad(set_to_none=True)  # or model.zero_grad(), or p.grad = None"
 _BASIS = "filling the gradients, and adding to them in backward"
@@ -78,6 +80,7 @@ def _in_dataflow(run: Run, graph: Graph) -> Iterator[Match]:
         idle = len(targets) - len(added_to)
         yield Match(
             message=f"{len(targets)} gradients are filled with zeros, which backward then adds to.",
+            edit=partial(drop_gradients, ops[0].site),
             fix=_FIX,
             ops=ops,
             events=[add for node in nodes for row in node.events for add in _additions(run.trace.event(row))],

@@ -13,7 +13,9 @@ from torchtidy.graph.regions import describe, is_view
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Case, Declined, Rule, Trial, caveats
+from torchtidy.source.edits import Edit
 
+from .edit import join_once
 from .matcher import Growth, PieceView, find_growth
 
 if TYPE_CHECKING:
@@ -115,6 +117,9 @@ class GrowingCat(Rule[Growth]):
         reordered = _with_reordered_gradients(growth)
         match.safety = "close" if reordered else "exact"
         return match.with_caveats(_reused_piece(growth, run.dataflow()), caveats.rounding_of(reordered))
+
+    def edit(self, growth: Growth, run: Run) -> Edit:
+        return join_once(growth, run.dataflow())
 
     def trial(self, growth: Growth, run: Run) -> Trial | None:
         from torchtidy.estimate.removal import removal_trial

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from torchtidy.model.facts import Loader
 from torchtidy.model.match import Match
@@ -7,6 +8,7 @@ from torchtidy.model.run import Run
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 
+from .edits import add_workers
 from .waits import Wait, draws_random_numbers, loader_waits
 
 _HANDOVER_S = 4e-4  # for each tensor of a batch, to map a worker's shared memory
@@ -64,6 +66,7 @@ class SyncDataLoader(Pattern):
                 message=_message(wait, restarts),
                 fix=_fix(run, wait, workers, restarts),
                 events=wait.events,
+                edit=partial(add_workers, run, loader, workers, restarts) if loader else None,
                 site=wait.site,
                 count=wait.fetches,
                 evidence="likely" if loader is None else "proven",

@@ -4,7 +4,9 @@ from torchtidy.graph.ops import Graph
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule, Trial, caveats
+from torchtidy.source.edits import Edit
 
+from .edits import use_foreach
 from .parameter_loops import ParameterLoop, Purpose, parameter_loops
 
 _ADVICE: dict[Purpose, tuple[str, str]] = {
@@ -93,6 +95,9 @@ class PerParameterLoop(Rule[ParameterLoop]):
             None if loop.is_checked else _UNCHECKED,
             caveats.rounding_of(loop.tensors if loop.purpose != "copy" else ()),
         )
+
+    def edit(self, loop: ParameterLoop, run: Run) -> Edit:
+        return use_foreach(loop.ops[0].site)
 
     def trial(self, loop: ParameterLoop, run: Run) -> Trial:
         from .foreach_rewrite import as_foreach, as_recorded

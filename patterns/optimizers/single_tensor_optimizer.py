@@ -20,6 +20,8 @@ from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 from torchtidy.trace.trace import Event
 
+from .edits import set_option
+
 _STEP = re.compile(r"^Optimizer\.step#(.+)\.step$")
 _ARITHMETIC = re.compile(
     r"^aten::(?:add|sub|mul|div|addcmul|addcdiv|lerp|sqrt|rsqrt|pow|neg|sign|abs|maximum|clamp\w*|reciprocal)_?$"
@@ -201,6 +203,7 @@ def _match(run: Run, updates: list[_Update], owner: Optimizer | None, option: st
         message=f"`{last.name}` updates {subject} {how}.",
         fix=_fix(last, owner, option),
         events=events,
+        edit=partial(set_option, run, owner, option) if owner and option else None,
         site=run.site_of(last.first_op),
         count=len(updates) / run.step_count,
         evidence="proven" if owner else "likely",

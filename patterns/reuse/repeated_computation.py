@@ -6,9 +6,11 @@ from torchtidy.graph.regions import describe
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule, Trial, caveats
+from torchtidy.source.edits import Edit
 from torchtidy.source.places import Site
 
 from ..native_ops.matcher import find_kernels
+from .edit import hoist
 from .repeats import Repeats, find_repeats
 
 
@@ -73,6 +75,10 @@ class RepeatedComputation(Rule[Repeats]):
             count=times - 1,
             safety="close" if has_gradients else "exact",
         ).with_caveats(caveats.rounding_of(op.output for op in work if has_gradients))
+
+    def edit(self, repeats: Repeats, run: Run) -> Edit:
+        heaviest = max(repeats.work, key=lambda op: _duration(run, op))
+        return hoist(repeats, _call_site(repeats, heaviest), run.dataflow())
 
     def trial(self, repeats: Repeats, run: Run) -> Trial:
         from torchtidy.estimate.removal import removal_trial

@@ -21,6 +21,7 @@ _COMMANDS = {
     "analyze": "report on saved traces",
     "explain": "show the manual of a pattern, or list them all",
     "bench": "benchmark the FX passes",
+    "fix": "turn a slow script into a patch that is proven faster",
     "compare": "run two versions of a script in turns: which is faster, and are the numbers the same?",
     "diff": "compare the reports from before and after a change",
 }
@@ -30,6 +31,7 @@ torchtidy run -o report.html train.py --epochs 1
 torchtidy analyze trace.json.gz
 torchtidy explain split-cat
 torchtidy bench split-cat --device cuda
+torchtidy fix -o faster.patch train.py
 torchtidy compare --against main train.py
 torchtidy diff before.json after.json
 """

@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from torchtidy.errors import TorchtidyError
@@ -24,16 +25,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '%(prog)s [-o FILE] "BEFORE [ARGS ...]" "AFTER [ARGS ...]"\n'
         "       %(prog)s [-o FILE] --against GIT_REF (SCRIPT | -m MODULE) [ARGS ...]"
     )
+    add_script_arguments(parser, formats=".json or .md")
+    parser.add_argument("--against", metavar="GIT_REF", help="compare the working tree with this commit")
+
+
+def add_script_arguments(parser: argparse.ArgumentParser, *, formats: str) -> None:
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="what to run")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("--against", metavar="GIT_REF", help="compare the working tree with this commit")
     parser.add_argument(
         "-o",
         "--output",
         action="append",
         default=[],
         metavar="FILE",
-        help="also write the result to FILE: .json or .md (can be repeated)",
+        help=f"also write the result to FILE: {formats} (can be repeated)",
     )
 
 
@@ -56,9 +61,7 @@ def main(args: argparse.Namespace) -> int:
         )
     renderers = {".json": text.as_json, ".md": text.markdown}
     for path in args.output:
-        if Path(path).suffix.lower() not in renderers:
-            raise TorchtidyError(f"cannot tell the format of {path}: end it in {', '.join(renderers)}")
-        check_output(path, [*before.command, *after.command])
+        check_output(path, renderers, [*before.command, *after.command])
 
     with workspace() as scratch, output_shown_on_failure():
         outcome = Comparer(scratch).compare(before, after)
@@ -73,6 +76,8 @@ def command_words(args: argparse.Namespace) -> list[str]:
     return words[1:] if words[:1] == ["--"] else words
 
 
-def check_output(path: str, inputs: list[str]) -> None:
+def check_output(path: str, formats: Collection[str], inputs: Sequence[str]) -> None:
+    if Path(path).suffix.lower() not in formats:
+        raise TorchtidyError(f"cannot tell the format of {path}: end it in {', '.join(formats)}")
     if os.path.realpath(check_writable(path)) in map(os.path.realpath, inputs):
         raise TorchtidyError(f"{path} is an input: write to another file")

@@ -10,6 +10,7 @@ from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.model.summary import StepView
 from torchtidy.rules.causes import Cause, Estimate
+from torchtidy.source.edits import Edit
 from torchtidy.source.places import Frame, Site, source_lines
 
 # Whatever is fixed, something of the step remains.
@@ -52,6 +53,14 @@ def finding_of(cause: Cause, estimate: Estimate, view: StepView | None) -> Findi
         replayed_s = finding.benchmark.before_s if finding.benchmark else 0.0
         finding.cost_s = max(finding.saving_s, min(replayed_s, run.step_time_s))
     return finding
+
+
+def add_patch(finding: Finding, cause: Cause) -> None:
+    edit = cause.run.edits[finding.pattern, finding.file, finding.line] = cause.edit
+    if isinstance(edit, Edit):
+        finding.patch = edit.patch
+        if finding.safety == "exact":
+            finding.safety = edit.safety or finding.safety
 
 
 def keep_within_step(finding: Finding, step_s: float) -> None:

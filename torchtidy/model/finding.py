@@ -37,6 +37,7 @@ class Finding(Struct, kw_only=True):
     fix: str
     safety: Safety
     evidence: Evidence
+    patch: str | None = None  # the edit as a unified diff; without one, `fix` is only a sketch
 
     file: str | None = None
     line: int | None = None

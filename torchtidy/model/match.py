@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torchtidy.graph.ops import Op, UnknownNumber
     from torchtidy.measure.trial import Trial
     from torchtidy.model.run import Run
+    from torchtidy.source.edits import Edit
     from torchtidy.source.places import Site
     from torchtidy.trace.trace import Event
 
@@ -34,6 +35,8 @@ class Match:
     count: float | None = None  # per step; default: 1 with ops, else the events per step
     evidence: Evidence | None = None  # default: proven with ops, else likely
     safety: Safety | None = None  # default: the pattern's
+
+    edit: Callable[[], Edit] | None = None  # makes the fix in the user's source, or raises `NoEdit`
 
     # The saving is the first of these that can be had: the trial, a replay of the pattern's pass over `ops`,
     # `modelled_s`, `bound_s`, and what the matched work costs.

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from torchtidy.graph.ops import Graph, Op
     from torchtidy.model.facts import Facts
     from torchtidy.model.loop import Loop
+    from torchtidy.model.origin import Origin
     from torchtidy.model.samples import Samples
+    from torchtidy.source.edits import Edit, NoEdit
     from torchtidy.source.places import Frame, Site
     from torchtidy.trace.trace import Event, Trace
 
@@ -31,6 +33,7 @@ class Run:
     facts: Facts | None = None
     unprofiled_steps_s: tuple[float, ...] = ()
     threads: int | None = None  # torch's intra-op threads
+    origins: list[Origin] = field(default_factory=list)  # known only to `torchtidy fix`
     warnings: list[str] = field(default_factory=list)
     matches: dict[str, list[Match]] = field(default_factory=dict, repr=False)  # of the patterns run so far
     samples: Samples | None = None  # of the Python stack, during the trace
@@ -40,6 +43,8 @@ class Run:
     incomplete: str | None = None  # why patterns cannot check all that they should
     loop: Loop | None = None
     recurring: Run | None = None  # the long step that comes once in `loop.period`
+    # For each finding, by its pattern, file and line.
+    edits: dict[tuple[str, str | None, int | None], Edit | NoEdit] = field(default_factory=dict, repr=False)
     _memo: dict[Callable[[Run], Any], Any] = field(default_factory=dict, repr=False)
 
     @property

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from torchtidy.model.finding import Finding, Skipped
+from torchtidy.model.fix import Fix
 from torchtidy.model.loop import Loop
 from torchtidy.model.profile import StepProfile
 
@@ -92,6 +93,7 @@ class Summary(Struct, kw_only=True):
     breakdown: Breakdown | None = None
     step_view: StepView | None = None
     profile: StepProfile | None = None
+    fix: Fix | None = None  # from `torchtidy fix`
     patterns_checked: int | None = None
     incomplete: str | None = None  # why not all was checked. No gate passes on such a report
     loop: Loop | None = None

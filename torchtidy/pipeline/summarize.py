@@ -11,7 +11,7 @@ from torchtidy.costs.device import ABOUT_KERNELS
 from torchtidy.costs.tables import step_profile
 from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.errors import one_line
-from torchtidy.estimate.ranking import finding_of
+from torchtidy.estimate.ranking import add_patch, finding_of
 from torchtidy.estimate.total import total_saving_s
 from torchtidy.estimate.unreplayed import unreplayed
 from torchtidy.model.finding import Finding
@@ -27,6 +27,7 @@ T = TypeVar("T")
 Estimator = Callable[[Sequence[Cause]], Sequence[Estimate | None]]
 
 _DISTORTED = 1.5
+_MINOR_PATCHES = 10
 
 
 @dataclass
@@ -48,6 +49,8 @@ def conclude(
     ranked = [(cause, finding_of(cause, estimate, view)) for cause, estimate in estimates.items()]
     ranked.sort(key=lambda pair: (-pair[1].saving_s, pair[1].pattern, pair[1].file or "", pair[1].line or 0))
     major = [pair for pair in ranked if pair[1].saving_s >= settings.threshold * run.step_time_s]
+    for cause, finding in ranked[: len(major) + _MINOR_PATCHES]:
+        add_patch(finding, cause)
     summary = Summary(
         step_time_s=run.step_time_s,
         steps=len(run.trace.steps),

@@ -48,6 +48,14 @@ def python(code: str) -> Markup:
     return Markup("\n").join(python_lines(code))
 
 
+def diff(patch: str) -> Markup:
+    looks = {"+": "added", "-": "removed", "@": "c"}
+    return Markup("\n").join(
+        Markup('<i class="{}">{}</i>').format(looks[line[0]], line) if line[:1] in looks else escape(line)
+        for line in wording.printable(patch).split("\n")
+    )
+
+
 def manual(markdown: str) -> Markup:
     return Markup(_markdown().render(catalog.demote(wording.printable(markdown), 2)))
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from torchtidy.model.finding import Finding
+from torchtidy.model.fix import Fix
 from torchtidy.model.summary import Summary
-from torchtidy.report import catalog, profile_tables, wording
+from torchtidy.report import catalog, fix_text, profile_tables, wording
 from torchtidy.report.catalog import PassEntry, anchor
 from torchtidy.report.markdown_text import block, code, folded, manual, table, text
 
@@ -14,6 +15,7 @@ _PROFILE_ROWS = 12
 _LONGEST_CELL = 80
 _GRAPH_LINES = 24
 _FIX_LINES = 60
+_PATCH_LINES = 300
 
 
 def render(summary: Summary) -> str:
@@ -27,6 +29,8 @@ def render(summary: Summary) -> str:
 
 def _blocks(summary: Summary, in_full: list[Finding]) -> Iterator[str]:
     yield from _opening(summary)
+    if summary.fix:
+        yield from _proven(summary.fix)
     if summary.findings:
         yield _findings_table(summary.findings, linked=len(in_full))
     yield "\n".join(f"> - **Warning:** {text(warning)}" for warning in summary.warnings[:_ROWS])
@@ -45,6 +49,15 @@ def _opening(summary: Summary) -> Iterator[str]:
         yield text(f"{wording.verdict(breakdown)} Time goes to: {', '.join(wording.shares(breakdown))}.")
     about = [code(wording.file_name(summary.source)), *map(text, wording.subtitle(summary))]
     yield " · ".join(filter(None, about))
+
+
+def _proven(fix: Fix) -> Iterator[str]:
+    yield f"### The proven patch\n\n**{fix_text.headline(fix)}**"
+    if fix.patch:
+        yield block(wording.abridged(fix.patch, _PATCH_LINES), "diff")
+    if fix.changes:
+        yield table([[*map(text, row)] for row in fix_text.rows(fix)[:_ROWS]], fix_text.HEADERS)
+    yield from map(text, fix.notes)
 
 
 def _findings_table(findings: list[Finding], *, linked: int = 0) -> str:
@@ -85,8 +98,9 @@ def _fix(finding: Finding) -> Iterator[str]:
             f"{'>' if number == finding.line else ' '} {number:{digits}}  {line}" for number, line in lines
         )
         yield block("\n".join(map(str.rstrip, marked)), "python")
-    yield f"**Fix** ({finding.safety}). {wording.SAFETY[finding.safety]}"
-    yield block(wording.abridged(finding.fix, _FIX_LINES), "python")
+    shown = fix_text.shown_fix(finding)
+    yield f"**Fix** ({finding.safety}){shown.remark}. {wording.SAFETY[finding.safety]}"
+    yield block(wording.abridged(shown.text, _FIX_LINES), shown.language)
     if finding.fix_pass:
         yield f"**Pass** {code(finding.fix_pass)}. {text(wording.pass_outcome(finding))}"
 

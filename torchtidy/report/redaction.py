@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from torchtidy.model.finding import Finding
+from torchtidy.model.fix import Fix
 from torchtidy.model.profile import StepProfile
 from torchtidy.model.summary import Summary
 from torchtidy.report import stored
@@ -28,6 +29,7 @@ def redact(summary: Summary) -> Summary:
         findings=[*map(_without_source, summary.findings)],
         minor=[*map(_without_source, summary.minor)],
         manuals={},
+        fix=summary.fix and _without_patches(summary.fix),
         profile=summary.profile and _without_lines_text(summary.profile),
     )
     # Every string is scrubbed, whatever its field, so that a field added later cannot leak.
@@ -69,6 +71,7 @@ def _without_source(finding: Finding) -> Finding:
     return msgspec.structs.replace(
         finding,
         source=[],
+        patch=None,
         message=unquoted(finding.message),
         fix=unquoted(finding.fix),
         basis=unquoted(finding.basis),
@@ -82,6 +85,15 @@ def _without_lines_text(profile: StepProfile) -> StepProfile:
         lines=[msgspec.structs.replace(row, source="") for row in profile.lines],
         workers=[msgspec.structs.replace(row, source="") for row in profile.workers],
     )
+
+
+def _without_patches(fix: Fix) -> Fix:
+    """The titles of changes and the errors of the script quote its code too."""
+    changes = [
+        msgspec.structs.replace(it, patch=None, title=it.pattern or "a setting", reason="")
+        for it in fix.changes
+    ]
+    return msgspec.structs.replace(fix, patch=None, changes=changes, notes=[])
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections import Counter
 from pathlib import Path, PureWindowsPath
@@ -11,7 +12,7 @@ from urllib.parse import quote
 from torchtidy import __version__
 from torchtidy.model.finding import Finding
 from torchtidy.model.summary import Summary
-from torchtidy.report import catalog, markdown_text, wording
+from torchtidy.report import catalog, fix_text, markdown_text, wording
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _FIX_LINES = 30
@@ -31,6 +32,7 @@ def render(summary: Summary) -> str:
             "level": "warning",
             "message": _explanation(finding, summary),
             **_locations(finding, summary, root),
+            **_fixes(finding, root),
             "partialFingerprints": dict.fromkeys(_FINGERPRINT_KEYS, fingerprint),
             "properties": {
                 name: getattr(finding, name)
@@ -71,10 +73,36 @@ def _explanation(finding: Finding, summary: Summary) -> Json:
         f"({wording.times(finding.speedup)}, {finding.estimate}). {wording.SAFETY[finding.safety]}"
     )
     prose = f"{wording.one_line(finding.message)} {gain}"
-    fix = wording.abridged(finding.fix, _FIX_LINES)
+    shown = fix_text.shown_fix(finding)
+    prose += f" The fix{shown.remark}:"
+    fix = wording.abridged(shown.text, _FIX_LINES)
     return _message(
-        f"{prose}\n\n{fix}", f"{markdown_text.text(prose)}\n\n{markdown_text.block(fix, 'python')}"
+        f"{prose}\n\n{fix}", f"{markdown_text.text(prose)}\n\n{markdown_text.block(fix, shown.language)}"
     )
+
+
+def _fixes(finding: Finding, root: Path) -> Json:
+    hunks = list(fix_text.hunks(finding.patch)) if finding.patch else []
+    if not hunks:
+        return {}
+    newline = "\r\n" if "\r\n" in (finding.patch or "") else "\n"
+    replacements = [
+        {
+            "deletedRegion": {
+                "startLine": line,
+                "startColumn": 1,
+                "endLine": line + len(removed),
+                "endColumn": 1,
+            },
+            "insertedContent": {"text": "".join(text + newline for text in added)},
+        }
+        for _, line, removed, added in hunks
+    ]
+    change = {
+        "artifactLocation": _artifact(os.path.abspath(hunks[0].file), root),
+        "replacements": replacements,
+    }
+    return {"fixes": [{"description": _message(f"Fix: {finding.title}"), "artifactChanges": [change]}]}
 
 
 def _message(plain: str, markdown: str | None = None) -> Json:

@@ -12,8 +12,9 @@ from typing import TextIO
 from tabulate import tabulate
 
 from torchtidy.model.finding import Finding
+from torchtidy.model.fix import Fix
 from torchtidy.model.summary import Summary
-from torchtidy.report import profile_tables, wording
+from torchtidy.report import fix_text, profile_tables, wording
 from torchtidy.report.wording import one_line
 from torchtidy.rules.discovery import patterns
 
@@ -189,6 +190,18 @@ def _subject(row: profile_tables.Row, width: int, style: Style) -> str:
     )
 
 
+def render_fix(fix: Fix, style: Style) -> str:
+    looks = {"+": "green", "-": "red", "@": "cyan"}
+    patch = [style.paint(line, looks.get(line[:1], "")) for line in (fix.patch or "").splitlines()]
+    changes = []
+    for verdict, title, where, why in fix_text.rows(fix):
+        changes += style.wrap(f"{verdict}: {title}  {where}", "bold" if verdict == "kept" else "")
+        changes += style.wrap(why, "dim", indent="  ")
+    notes = [line for note in fix.notes for line in style.wrap(note, "yellow")]
+    blocks = (patch, changes, notes + style.wrap(fix_text.headline(fix), "bold"))
+    return "\n\n".join("\n".join(block) for block in blocks if block)
+
+
 def _opening(summary: Summary, style: Style) -> list[str]:
     about = " · ".join(filter(None, [wording.file_name(summary.source), *wording.subtitle(summary)]))
     lines = style.wrap(f"torchtidy: {about}", "dim", most=2)
@@ -245,9 +258,11 @@ def _details(number: int, finding: Finding, summary: Summary, style: Style) -> l
             style.paint(wording.clipped(f"{indent}{finding.line} | {statement}", style.width), "yellow")
         )
     lines += style.wrap(finding.message, indent=indent, most=5)
-    lines.append(style.paint(f"{indent}Fix ({finding.safety}):", "dim"))
-    fix = wording.abridged(finding.fix, _FIX_LINES)
-    lines += [style.paint(f"{indent}  {line}".rstrip(), "green") for line in fix.split("\n")]
+    lines.append(style.paint(f"{indent}Fix ({finding.safety}){fix_text.shown_fix(finding).remark}:", "dim"))
+    fix = fix_text.changed_lines(finding.patch) if finding.patch else finding.fix
+    for line in wording.abridged(fix, _FIX_LINES).split("\n"):
+        look = "red" if finding.patch and line.startswith("-") else "green"
+        lines.append(style.paint(f"{indent}  {line}".rstrip(), look))
     if finding.fix_pass:
         lines += style.wrap(f"Pass {finding.fix_pass}: {wording.pass_outcome(finding)}", indent=indent)
         lines += style.wrap(f"Benchmark: torchtidy bench {finding.fix_pass}", "dim", indent=indent)

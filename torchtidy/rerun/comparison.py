@@ -8,11 +8,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from torchtidy.rerun.messages import CLOSED, Agreement, Request, Turn
+from torchtidy.rerun.messages import CLOSED, END, Agreement, Request, Turn
 from torchtidy.rerun.outcome import Measured, Outcome
-from torchtidy.rerun.side import PATIENCE_S, WARM_UP_STEPS, Side
+from torchtidy.rerun.side import WARM_UP_STEPS, Side
 from torchtidy.rerun.speed import FEWEST_TURNS, Turns, verdict_of
 from torchtidy.rerun.versions import Version
+from torchtidy.rerun.workspace import PATIENCE_S
+from torchtidy.source.probes import WATCH
 
 TIMING_BUDGET_S = 12.0
 _CHECKED_STEPS, _FEWEST_CHECKED_STEPS, _CHECKING_S, _REFERENCE_BYTES = 8, 3, 20.0, 2**31
@@ -118,6 +120,7 @@ class _Contest:
                 warm_up_s=self._warm_up_s[index],
                 peak_bytes=self._last[index].host_peak_bytes,
                 device_peak_bytes=self._last[index].device_peak_bytes,
+                has_finite_losses=all(math.isfinite(it) for step in self._last[index].losses for it in step),
             )
             for index, version in enumerate(self._versions)
         )
@@ -164,12 +167,15 @@ class _Contest:
         return [before, after] if self._comparer.both_fit else []
 
     def _lead(self, side: Side) -> None:
-        waits_s = self._checked_waits_s
-        while len(waits_s) < _CHECKED_STEPS and side.run(Request(1, str(self.reference), saves=True)).times_s:
+        """A probe may lie in work that comes only once in many steps, and is waited for."""
+        waits_s, saved = self._checked_waits_s, 0
+        has_probes = any(WATCH.encode() in (data or b"") for data in self._versions[0].files.values())
+        while (turn := side.run(Request(1, str(self.reference), saves=True))).times_s:
             waits_s.append(side.waited_s)
-            saved = sum(file.stat().st_size for file in self.reference.iterdir())
+            saved += 2 * (self.reference / f"{len(waits_s)}.{END}").stat().st_size  # and as much in gradients
             is_costly = saved > _REFERENCE_BYTES or sum(waits_s[1:]) > _CHECKING_S
-            if side.has_ended or (is_costly and len(waits_s) >= _FEWEST_CHECKED_STEPS):
+            is_enough = len(waits_s) >= _CHECKED_STEPS and (turn.has_watched or not has_probes)
+            if side.has_ended or is_enough or (is_costly and len(waits_s) >= _FEWEST_CHECKED_STEPS):
                 break
         (self.reference / CLOSED).touch()
         self._warm_up_s[0] = side.warm_up_s

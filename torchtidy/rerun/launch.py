@@ -1,6 +1,5 @@
 """The start of a `ScriptProcess`: protection, seeds, and the script as `python` would run it."""
 
-import builtins
 import os
 import random
 import sys
@@ -8,14 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NoReturn
 
 from torchtidy.capture.script import Script
+from torchtidy.errors import TorchtidyError
 from torchtidy.imports import after_importing
-from torchtidy.rerun.messages import WATCH
 from torchtidy.rerun.protection import protect
 
-_SEED = 0
+SEED = 0
 
 
 def start() -> None:
@@ -23,7 +22,11 @@ def start() -> None:
     _, _, module, descriptor, *command = sys.argv
     os.set_inheritable(int(descriptor), False)
     with _seeded():
-        import_module(module).main(Connection(int(descriptor)), command)
+        try:
+            import_module(module).main(Connection(int(descriptor)), command)
+        except TorchtidyError as error:
+            print(error, file=sys.stderr)
+            exit_at_once(1)
 
 
 def script_of(command: list[str], *, steps: int | None = None) -> Script:
@@ -39,7 +42,7 @@ def main(connection: Connection, command: list[str]) -> None:
     def attach() -> None:
         from torchtidy.rerun.stepper import Stepper
 
-        sys.modules["torch"].manual_seed(_SEED)
+        sys.modules["torch"].manual_seed(SEED)
         finish.append(Stepper(connection).finish)
 
     code = script.run(on_torch=attach)
@@ -50,7 +53,7 @@ def main(connection: Connection, command: list[str]) -> None:
     exit_at_once(code or 1)
 
 
-def exit_at_once(code: int) -> None:
+def exit_at_once(code: int) -> NoReturn:
     """Exit handlers might wait for threads, or print after the error."""
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
@@ -59,7 +62,6 @@ def exit_at_once(code: int) -> None:
 
 @contextmanager
 def _seeded() -> Iterator[None]:
-    random.seed(_SEED)
-    setattr(builtins, WATCH, lambda name, value: value)
-    with after_importing("numpy.random", lambda: sys.modules["numpy.random"].seed(_SEED)):
+    random.seed(SEED)
+    with after_importing("numpy.random", lambda: sys.modules["numpy.random"].seed(SEED)):
         yield

@@ -1,11 +1,10 @@
 """What passes between the command and a running version."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-Numbers = Literal["exact", "close", "different", "unchecked"]
-# A builtin of a running version: `WATCH(name, value)` has the value compared, and returns it.
-WATCH = "__torchtidy_watch__"
+from torchtidy.model.fix import Numbers
+
+END = "end"  # the part of a step that is saved last
 CLOSED = "closed"  # a file among the reference's, which says that no more steps will be saved
 
 
@@ -55,3 +54,4 @@ class Turn:
     host_peak_bytes: int
     has_room_for_another: bool = True  # process like it, in the host's and the device's memory
     device_peak_bytes: int | None = None  # None without a device
+    has_watched: bool = False  # whether a probe has run yet

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from torchtidy.rerun.messages import Numbers
+from torchtidy.model.fix import Numbers
 from torchtidy.rerun.speed import Verdict
 
 
@@ -12,6 +12,7 @@ class Measured(Struct, kw_only=True):
     warm_up_s: float  # from importing torch to the end of the second step
     peak_bytes: int  # resident in the main process
     device_peak_bytes: int | None
+    has_finite_losses: bool
 
 
 class Outcome(Struct, kw_only=True):

@@ -13,10 +13,9 @@ from pathlib import Path
 import torch
 
 from torchtidy.measure.equivalence import tensor_difference
-from torchtidy.rerun.messages import CLOSED, Agreement
+from torchtidy.rerun.messages import CLOSED, END, Agreement
 from torchtidy.rerun.values import Value, Values
 
-END = "end"  # the part of a step that is saved last
 _MOST_ELEMENTS = 2**27  # of one part; beyond that, every n-th is taken
 _STATE = ("parameter", "buffer")
 # `assert_close` has an absolute tolerance that is larger than many whole updates.

@@ -3,18 +3,12 @@
 import time
 from pathlib import Path
 
-from torchtidy.errors import TorchtidyError
 from torchtidy.rerun import launch
 from torchtidy.rerun.messages import Request, Turn
 from torchtidy.rerun.versions import Version
-from torchtidy.rerun.workspace import ScriptProcess
+from torchtidy.rerun.workspace import PATIENCE_S, ScriptProcess
 
-PATIENCE_S = 600.0  # for a step, where nothing is known about how long it should take
 WARM_UP_STEPS = 2
-
-
-class OutOfTime(TorchtidyError):
-    """The caller's deadline has passed."""
 
 
 class Side:
@@ -46,15 +40,7 @@ class Side:
         self.process.resume()
 
     def answer(self, patience_s: float = PATIENCE_S) -> Turn:
-        patient_until = time.monotonic() + patience_s
-        while not self.process.has_news():
-            if time.monotonic() > self._deadline:
-                raise OutOfTime("the time budget ended")
-            if time.monotonic() > patient_until:
-                raise self.process.failure(
-                    f"hung in step {len(self.losses) + 1}: nothing for {patience_s:.0f} s"
-                )
-        turn: Turn = self.process.receive()
+        turn: Turn = self.process.receive(patience_s, self._deadline, f" in step {len(self.losses) + 1}")
         self.waited_s = time.monotonic() - self._asked_at
         self.helpers = self.process.pause()
         self.warm_up_s += sum(turn.times_s[: max(0, WARM_UP_STEPS - len(self.losses))])

@@ -34,17 +34,16 @@ class Turns:
 
         A median alone would overlook work that comes every few steps, such as starting a loader's workers.
         """
-        size, overall = 1, self._overall()
-        while len(self) // size >= FEWEST_TURNS:
-            speedup = (joined := self._joined(size)).speedup()
-            if speedup.low / _SLACK <= overall <= speedup.high * _SLACK:
-                return joined
-            size += 1
-        return self._joined(1)
+        joined, overall = self._joined(1), self._overall()
+        for size in range(2, len(self) // FEWEST_TURNS + 1):
+            if _accounts_for(joined.speedup(), overall):
+                break
+            joined = self._joined(size)
+        return joined
 
     def speedup(self) -> Spread:
         found, overall = self.times().speedup(), self._overall()
-        if found.low / _SLACK <= overall <= found.high * _SLACK:
+        if _accounts_for(found, overall):
             return found
         return Spread(found.median, min(found.low, overall), max(found.high, overall))
 
@@ -77,3 +76,8 @@ def verdict_of(speedup: Spread) -> Verdict:
     if speedup.high < 1 / _BEYOND_DOUBT and speedup.median <= 1 / _WORTH_SAYING:
         return "slower"
     return "no difference"
+
+
+def _accounts_for(speedup: Spread, overall: float) -> bool:
+    low, high = max(speedup.low, speedup.median / _SLACK), min(speedup.high, speedup.median * _SLACK)
+    return low / _SLACK <= overall <= high * _SLACK

@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import wraps
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -21,8 +22,9 @@ from torchtidy.capture.steps import Signal, StepDetector
 from torchtidy.capture.stopping import OptimizerWatch
 from torchtidy.measure.sandbox import free_bytes
 from torchtidy.rerun import reference
-from torchtidy.rerun.messages import WATCH, Agreement, Request, Turn
+from torchtidy.rerun.messages import END, Agreement, Request, Turn
 from torchtidy.rerun.values import Gatherer, Values
+from torchtidy.source.probes import WATCH
 
 _HEADROOM = 1.25
 
@@ -31,6 +33,7 @@ class Stepper:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._steps = 0
+        self._has_watched = False
         self._updates = 0  # in this step
         self._losses: list[list[torch.Tensor]] = [[]]  # of each step of this turn
         self._agreement = Agreement()
@@ -69,10 +72,14 @@ class Stepper:
         self._gatherer = None
         self._connection.close()
 
-    def _watch(self, name: str, value: Any) -> Any:
-        if not torch.compiler.is_compiling() and self._gatherer is not None:
-            self._gatherer.keep("edited result", name, value)
-        return value
+    def _watch(self, name: str, *value: Any) -> Any:
+        def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+            return wraps(function)(lambda *args, **named: self._watch(name, function(*args, **named)))
+
+        if value and not torch.compiler.is_compiling() and self._gatherer is not None:
+            self._gatherer.keep("edited result", name, *value)
+            self._has_watched = True
+        return value[0] if value else decorate
 
     def _on_backward(self, run: Callable[..., Any], roots: Any, *args: Any, **named: Any) -> Any:
         if not compat.is_in_backward():
@@ -98,7 +105,7 @@ class Stepper:
     def _end_step(self) -> None:
         if self._gatherer is not None:
             values = self._gatherer.step_values(self._losses[-1])
-            self._check(reference.END, values, values)
+            self._check(END, values, values)
         self._steps, self._updates = self._steps + 1, 0
         self._losses.append([])
 
@@ -139,6 +146,7 @@ class Stepper:
             host_peak,
             has_room,
             peaks.get(str(device)),
+            self._has_watched,
         )
 
     def _answer(self, turn: Turn) -> None:

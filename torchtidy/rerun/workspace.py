@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import math
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -47,7 +49,12 @@ except ImportError:
     sys.modules["sitecustomize"] = ours
 """
 _LOG_TAIL_BYTES = 4096
-_POLL_S = 0.25
+_POLL_S, _EXIT_S = 0.25, 15.0
+PATIENCE_S = 600.0  # for an answer, where nothing is known about how long it should take
+
+
+class OutOfTime(TorchtidyError):
+    """The caller's deadline has passed."""
 
 
 class RunFailed(TorchtidyError):
@@ -112,19 +119,26 @@ class ScriptProcess:
         with suppress(OSError):  # `receive` says what became of it
             self._connection.send(message)
 
-    def has_news(self, wait_s: float = _POLL_S) -> bool:
-        return self._connection.poll(wait_s) or self._process.poll() is not None
-
-    def receive(self) -> Any:
-        """Call it once there is news."""
+    def receive(self, patience_s: float = PATIENCE_S, deadline: float = math.inf, when: str = "") -> Any:
+        """`deadline` is by `time.monotonic`."""
+        patient_until = time.monotonic() + patience_s
+        while (
+            time.monotonic() < deadline
+            and not self._connection.poll(_POLL_S)
+            and self._process.poll() is None
+        ):
+            if time.monotonic() > patient_until:
+                raise self._failure(f"hung{when}: nothing for {patience_s:.0f} s")
+        if time.monotonic() >= deadline:
+            raise OutOfTime("the time budget ended")
         with suppress(EOFError, OSError):
             if self._connection.poll() and not (self._folder / REFUSAL).exists():
                 return self._connection.recv()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5 * _POLL_S)
-        raise self.failure(self._cause_of_exit())
+            self._process.wait(_EXIT_S)
+        raise self._failure(self._cause_of_exit())
 
-    def failure(self, problem: str) -> RunFailed:
+    def _failure(self, problem: str) -> RunFailed:
         return RunFailed(self.version, problem, self._output())
 
     def pause(self) -> int:

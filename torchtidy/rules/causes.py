@@ -17,10 +17,12 @@ from torchtidy.model.run import Run
 from torchtidy.packs import load_failures
 from torchtidy.rules.budget import INTERRUPTED, Budget
 from torchtidy.rules.discovery import patterns
+from torchtidy.rules.edits import edit_of
 from torchtidy.rules.pattern import Pattern
 from torchtidy.rules.settings import Settings
 from torchtidy.rules.suppression import Suppressions
 from torchtidy.safety import SAFEST_FIRST
+from torchtidy.source.edits import Edit, NoEdit
 from torchtidy.source.places import Site
 from torchtidy.source.statements import place_of
 from torchtidy.trace.progress import progress_bar
@@ -66,6 +68,15 @@ class Cause:
         return max(
             self.matches, key=lambda m: (SAFEST_FIRST.index(m.safety or self.pattern.safety), weight(m))
         )
+
+    @cached_property
+    def edit(self) -> Edit | NoEdit:
+        try:
+            return edit_of(self.lead, self.matches)
+        except NoEdit as refusal:
+            return refusal
+        except Exception as error:
+            return NoEdit(f"making it failed: {one_line(error)}")
 
 
 @dataclass

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from torchtidy.fx.editor import Editor
     from torchtidy.graph.ops import Graph
     from torchtidy.measure.trial import Trial
+    from torchtidy.source.edits import Edit
 
 Found = TypeVar("Found")
 
@@ -51,14 +52,20 @@ class Rule(Pattern, Generic[Found]):
         """The advised fix, to be timed. With None, a replay of the pass stands for it."""
         return None
 
+    def edit(self, found: Found, run: Run) -> Edit:
+        """The fix in the source, made with a `SourceEditor`. Raises `NoEdit` if it might not hold."""
+        raise NotImplementedError
+
     def check(self, run: Run) -> Iterator[Match]:
         for found in self.find_in_run(run):
             if (match := self.describe(found, run)) is not None:
-                yield self._with_hooks(match, found)
+                yield self._with_hooks(match, found, run)
 
-    def _with_hooks(self, match: Match, found: Found) -> Match:
+    def _with_hooks(self, match: Match, found: Found, run: Run) -> Match:
         if type(self).trial is not Rule.trial:
             match.trial = lambda run, _: self.trial(found, run)
+        if type(self).edit is not Rule.edit:
+            match.edit = lambda: self.edit(found, run)
         return match
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -1,0 +1,85 @@
+"""The source edits of this family."""
+
+import ast
+
+from torchtidy.graph.ops import Value
+from torchtidy.model.run import Run
+from torchtidy.rules.edits import calls_of, editable, keyword, model_variable
+from torchtidy.source.editor import SourceEditor
+from torchtidy.source.edits import Edit, NoEdit
+from torchtidy.source.places import Site
+from torchtidy.source.statements import called_name
+from torchtidy.source.variables import binds, scope_of, statement_around
+
+_DIFFERENTIATING = ("backward", "manual_backward", "grad", "fit", "train_step", "Trainer")
+_OPTIMIZERS = ("Adam", "AdamW", "SGD", "RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam", "LBFGS")
+
+
+def drop_gradients(site: Site) -> Edit:
+    editor, statement = editable(site)
+    calls = [call for call in statement.calls("zero_grad") if call.args or keyword(call, "set_to_none")]
+    if len(calls) != 1:
+        raise NoEdit("the gradients are not zeroed by a call of `zero_grad`")
+    editor.replace(calls[0], f"{editor.text(calls[0].func)}()")
+    return editor.done("Drop the gradients instead of zeroing them", is_setting=True)
+
+
+def stop_detecting(site: Site) -> Edit:
+    editor, statement = editable(site)
+    node = statement.node
+    flagged = [call for call in statement.calls() if keyword(call, "detect_anomaly") is not None]
+    switches = statement.calls("set_detect_anomaly", "detect_anomaly", "set_anomaly_enabled")
+    settings = [
+        *(keyword(it, "detect_anomaly") for it in flagged),
+        *(a for it in switches for a in it.args[:1]),
+    ]
+    if not all(isinstance(setting, ast.Constant) for setting in settings):
+        raise NoEdit("an option of the script's own turns it on")
+    if flagged:
+        editor.set_keywords(flagged[0], detect_anomaly=None)
+    elif isinstance(node, ast.Expr) and node.value in switches:
+        editor.delete(node)
+    elif isinstance(node, ast.With) and [item.context_expr for item in node.items] == switches:
+        editor.unwrap(node)
+    else:
+        raise NoEdit("it is not turned on by a statement of its own")
+    return editor.done("Turn anomaly detection off", is_setting=True)
+
+
+def without_autograd(run: Run, site: Site) -> Edit:
+    editor, statement = editable(site)
+    node = statement.node
+    if not isinstance(node, (ast.Assign, ast.AugAssign, ast.Expr, ast.Return)):
+        raise NoEdit("the model is not called by a statement of its own")
+    if any(isinstance(part, (ast.Yield, ast.YieldFrom)) for part in statement.nodes):
+        raise NoEdit("the statement yields")
+    if any(calls_of(run, *_DIFFERENTIATING)) and not _is_only_detached(editor, node):
+        raise NoEdit("a backward pass that did not run may come through this line")
+    editor.wrap([node], f"with {editor.imported('torch')}.no_grad():")
+    return editor.done("Run the model without autograd", is_setting=True)
+
+
+def freeze(run: Run, unused: list[Value]) -> Edit:
+    ids = {value.object_id for value in unused}
+    models = [it for it in run.origins if it.kind == "model" and it.parameters & ids]
+    if len(models) != 1 or not models[0].parameters <= ids:
+        raise NoEdit("the parameters were not seen to be those of one whole model")
+    made = sum(origin.kind == "optimizer" for origin in run.origins)
+    if len(list(calls_of(run, *_OPTIMIZERS, "add_param_group"))) > made:
+        raise NoEdit("a later stage of the script may train them")
+    editor, assignment, model = model_variable(models[0])
+    editor.insert_after(assignment, [f"{model}.requires_grad_(False)"])
+    return editor.done(f"Freeze `{model}`, which no optimizer updates", is_setting=True)
+
+
+def _is_only_detached(editor: SourceEditor, node: ast.stmt) -> bool:
+    if not isinstance(node, ast.Assign) or not isinstance(node.targets[0], ast.Name):
+        return False
+    if isinstance(node.value, ast.Call) and called_name(node.value) == "detach":
+        return True
+    source, names = editor.source, binds(node)
+    uses = (it for it in ast.walk(scope_of(source, node)) if isinstance(it, ast.Name) and it.id in names)
+    return all(
+        statement_around(source, use) is node or getattr(source.parents[use], "attr", "") == "detach"
+        for use in uses
+    )

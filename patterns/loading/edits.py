@@ -1,0 +1,30 @@
+"""The source edits of this family."""
+
+import ast
+
+from torchtidy.model.facts import Loader
+from torchtidy.model.run import Run
+from torchtidy.rules.edits import keyword, loader_constructor, trainer_setting
+from torchtidy.source.edits import Edit, NoEdit
+from torchtidy.source.places import is_library
+
+
+def add_workers(run: Run, loader: Loader, workers: int, restarts: bool) -> Edit:
+    """Only workers that restart in each step are kept, since lasting ones miss changes to the dataset."""
+    if loader.is_iterable and not restarts:
+        raise NoEdit("each worker would repeat all of an iterable dataset")
+    setting = {"persistent_workers": "True"} if restarts else {"num_workers": str(workers)}
+    ((name, value),) = setting.items()
+    title = f"Make the DataLoader with `{name}={value}`"
+    try:
+        editor, call = loader_constructor(run, loader)
+    except NoEdit:
+        if loader.site.statement is None or not is_library(loader.site.statement.file):
+            raise
+        return trainer_setting(run, title, **{f"dataloader_{name}": value})
+    if not isinstance(given := keyword(call, name) or ast.Constant(None), ast.Constant):
+        raise NoEdit(f"`{name}` comes from `{ast.unparse(given)}`: set that to {value}")
+    editor.set_keywords(call, **setting)
+    # The order of the samples is drawn in the training process, and stays the same.
+    is_exact = not (restarts or loader.draws_random)
+    return editor.done(title, safety="exact" if is_exact else None, is_setting=True)

@@ -1,0 +1,96 @@
+"""Moves what a loop computes again and again out of it, in the user's source."""
+
+import ast
+import textwrap
+from collections.abc import Callable
+
+from torchtidy.graph.ops import Graph
+from torchtidy.graph.regions import is_view
+from torchtidy.rules.edits import editable
+from torchtidy.source.editor import SourceEditor
+from torchtidy.source.edits import Edit, NoEdit
+from torchtidy.source.places import Site
+from torchtidy.source.statements import called_name
+from torchtidy.source.variables import binds, changed_in_place, reads
+
+from .repeats import Repeats
+
+_DEPEND_ON_MODE = ("dropout", "batch_norm", "instance_norm", "rrelu")
+
+
+def hoist(repeats: Repeats, site: Site, graph: Graph) -> Edit:
+    editor, statement = editable(site)
+    source, node, loop = editor.source, statement.node, next(iter(statement.loops()), None)
+    if not isinstance(loop, (ast.For, ast.While)) or not isinstance(
+        node, (ast.Assign, ast.Expr, ast.AugAssign)
+    ):
+        raise NoEdit("it is not a plain statement in a loop")
+    if any(isinstance(it, ast.Call) and called_name(it) in ("step", "backward") for it in ast.walk(loop)):
+        raise NoEdit("the loop may update the weights")
+    varying = binds(loop) | {ast.unparse(it) for it in changed_in_place(loop)}
+
+    def is_invariant(expression: ast.AST) -> bool:
+        parts = (it for it in ast.walk(expression) if isinstance(it, (ast.Name, ast.Attribute)))
+        return varying.isdisjoint(map(ast.unparse, parts))
+
+    known = {*repeats.ops, *repeats.originals.values()}
+    ops = [op for op in graph.ops if op.phase == "forward" and site.statement in op.site.frames]
+    if any(op.random or any(word in op.name for word in _DEPEND_ON_MODE) for op in ops):
+        raise NoEdit("in training mode it may give another result each time")
+    if any(op.site.statement != site.statement for op in known):
+        raise NoEdit("it calls a function of its own, whose other branches did not run")
+    if not is_invariant(node.value):
+        return _hoist_part(editor, node, loop, is_invariant, {op.name for op in known})
+
+    moved: ast.stmt = node
+    parent = source.parents[node]
+    if (
+        isinstance(parent, ast.If)
+        and parent.body == [node]
+        and not parent.orelse
+        and is_invariant(parent.test)
+    ):
+        moved, parent = parent, source.parents[parent]
+    if not isinstance(node, ast.Assign) or not isinstance(node.targets[0], ast.Name) or parent is not loop:
+        raise NoEdit("it runs only in some iterations, or is not assigned to a variable")
+    name, position = node.targets[0].id, loop.body.index(moved)
+    others = [*loop.body[:position], *loop.body[position + 1 :]]
+    is_changed = name in binds(*others) | reads(*changed_in_place(*others))
+    if (
+        is_changed
+        or name in reads(*loop.body[:position])
+        or not all(op in known or is_view(op) for op in ops)
+    ):
+        raise NoEdit(f"`{name}` is not the same throughout the loop")
+    text = "".join(source.lines[moved.lineno - 1 : moved.end_lineno])
+    editor.insert_before(loop, textwrap.dedent(text).splitlines())
+    editor.delete(moved)
+    return editor.done(f"Compute `{name}` once, before the loop")
+
+
+def _hoist_part(
+    editor: SourceEditor,
+    node: ast.stmt,
+    loop: ast.stmt,
+    is_invariant: Callable[[ast.AST], bool],
+    ops: set[str],
+) -> Edit:
+    """The one call in the statement that reads only what the loop leaves alone."""
+    nodes = list(ast.walk(node))
+    found = [it for it in nodes if isinstance(it, ast.Call) and it.args and is_invariant(it)]
+    found = [it for it in found if not any(around in found for around in editor.source.ancestors(it))]
+    is_conditional = any(
+        isinstance(it, (ast.IfExp, ast.BoolOp, ast.Lambda, ast.comprehension)) for it in nodes
+    )
+    if len(found) != 1 or is_conditional or editor.source.parents[node] is not loop:
+        raise NoEdit("no single call in it is the same in each iteration")
+    is_layer = reads(found[0].func) == {"self"}
+    if not (is_layer or called_name(found[0]) in ops):
+        raise NoEdit("no single call in it is the same in each iteration")
+    subject = ast.unparse(found[0].args[0]).rpartition(".")[2]
+    name = editor.fresh(
+        f"{called_name(found[0]) or 'layer'}_{subject if subject.isidentifier() else 'result'}", node
+    )
+    editor.insert_before(loop, [f"{name} = {editor.text(found[0])}"])
+    editor.replace(found[0], name)
+    return editor.done(f"Compute `{ast.unparse(found[0])}` once, before the loop")

@@ -1,0 +1,1 @@
+"""From a slow script to a patch that reruns have proven."""

@@ -1,0 +1,32 @@
+"""What `torchtidy fix` tried, and what it proved."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from torchtidy.safety import Safety
+
+Numbers = Literal["exact", "close", "different", "unchecked"]
+
+
+class Change(Struct, kw_only=True):
+    title: str
+    pattern: str | None  # None for a setting that no finding asked for
+    file: str | None
+    line: int | None
+    safety: Safety
+    kept: bool = False
+    reason: str = ""  # why it was kept or dropped
+    speedup: float | None = None  # over the changes that were kept before it
+    speedup_range: tuple[float, float] | None = None
+    numbers: Numbers | None = None
+    patch: str | None = None  # against the sources with the changes that were kept before it
+
+
+class Fix(Struct, kw_only=True):
+    speedup: float = 1.0  # of the kept changes together
+    speedup_range: tuple[float, float] = (1.0, 1.0)
+    numbers: Numbers = "exact"
+    changes: list[Change] = []
+    patch: str | None = None
+    notes: list[str] = []
