@@ -70,6 +70,9 @@ def _read(schedule: Schedule, session: Session, source: str) -> Run:
     run.trace.source = source
     run.facts = schedule.probes.stop()
     run.threads = session.threads
+    run.worker_stacks = schedule.workers.stacks()
+    if not run.trace.steps:
+        run.facts.step_stacks = schedule.sampler.seconds_by_stack()
     run.warnings += schedule.probes.warnings
     return run
 

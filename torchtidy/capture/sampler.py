@@ -14,7 +14,9 @@ import sys
 import threading
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import accumulate, chain, compress, repeat, starmap, takewhile
 from time import monotonic_ns
 from types import CodeType, FrameType
@@ -26,6 +28,7 @@ from torchtidy import compat
 from torchtidy.capture.alarm import Alarm
 from torchtidy.model.samples import Samples
 from torchtidy.source.places import Frame
+from torchtidy.trace.intervals import Intervals
 
 T = TypeVar("T")
 
@@ -38,6 +41,7 @@ _USUAL_SAMPLES = 4096
 _OVERDUE_NS = 150_000
 _MOST_FRAMES = 256
 _THREAD_EXIT_S = 1.0
+_OLDEST_GENERATION = 2
 _AUTOGRAD_ENGINE = os.path.join("torch", "autograd", "graph.py")
 
 _running: set["Sampler"] = set()
@@ -53,13 +57,17 @@ class Sampler:
         self._stacks: dict[tuple[int, ...], int] = {}  # a code's id and its instruction, for each frame
         self._taken = array("q")  # in fours: the first moment, the period, how many moments, the stack
         self._pauses = array("q")  # in pairs
+        self._collections = array("q")  # in pairs
         self._due = self._period = _FIRST_PERIOD_NS
         self._left = _FIRST_SAMPLES  # until the period doubles
         self._stopping = threading.Lock()
         self._watching = threading.Lock()
 
     def start(self, *, use_signal: bool = True) -> None:
+        if self in _running:
+            return
         _running.add(self)
+        gc.callbacks.append(self._on_collection)
         self._stopping.acquire()
         self._watching.acquire()
         self._due = monotonic_ns() + self._period
@@ -76,7 +84,7 @@ class Sampler:
         if self in _running:
             _running.remove(self)
             self._stopping.release()
-            self._alarm.close()
+            self._detach()
             if self._watching.acquire(timeout=_THREAD_EXIT_S):
                 self._watching.release()
 
@@ -86,13 +94,12 @@ class Sampler:
         position = np.arange(count.sum()) - np.repeat(np.cumsum(count) - count, count)
         time = np.repeat(first, count) + position * np.repeat(period, count) + shift_ns
         order = np.argsort(time, kind="stable")
-        pause_start, pause_end = np.array(self._pauses, np.int64).reshape(-1, 2).T + shift_ns
         return Samples(
             stacks=self._frames(),
             time=time[order],
             stack=np.repeat(stack, count)[order],
-            pause_start=pause_start,
-            pause_end=pause_end,
+            pauses=_spans(self._pauses, shift_ns),
+            collections=_spans(self._collections, shift_ns),
         )
 
     def seconds_by_stack(self) -> dict[tuple[Frame, ...], float]:
@@ -101,6 +108,11 @@ class Sampler:
         for _, period, count, stack in np.array(self._taken, np.int64).reshape(-1, 4).tolist():
             seconds[stacks[stack]] += period * count / 1e9
         return seconds
+
+    def _detach(self, *, in_child: bool = False) -> None:
+        self._alarm.close(in_child=in_child)
+        with suppress(ValueError):  # the program may have emptied the list
+            gc.callbacks.remove(self._on_collection)
 
     @compat.hide_from_dynamo
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
@@ -150,17 +162,26 @@ class Sampler:
             self._period *= 2
             self._left = _FIRST_SAMPLES if self._period < _USUAL_PERIOD_NS else _USUAL_SAMPLES
 
+    @compat.hide_from_dynamo
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        if info["generation"] == _OLDEST_GENERATION and len(self._collections) % 2 == (phase == "stop"):
+            self._collections.append(monotonic_ns())
+
     def _frames(self) -> list[tuple[Frame, ...]]:
-        keyed = [list(zip(stack[::2], stack[1::2], strict=True)) for stack in list(self._stacks)]
-        frames = {
-            key: _frame_at(self._codes[key[0]], key[1]) for key in {k for stack in keyed for k in stack}
-        }
-        # Python looks for signals as a function begins. The time before that was its caller's.
-        keyed = [
-            stack[1:] if stack and _is_entry(self._codes[stack[0][0]], stack[0][1]) else stack
-            for stack in keyed
-        ]
-        return [tuple(frames[key] for key in stack) for stack in keyed]
+        frame_at = cache(lambda code, instruction: _frame_at(self._codes[code], instruction))
+        return [tuple(starmap(frame_at, self._interrupted(stack))) for stack in list(self._stacks)]
+
+    def _interrupted(self, stack: tuple[int, ...]) -> list[tuple[int, int]]:
+        """The frames that took the time: not the signal's handler, nor a function that had just begun."""
+        places = list(zip(stack[::2], stack[1::2], strict=True))
+        if (handler := id(Sampler._on_signal.__code__)) in stack[::2]:
+            places = places[stack[::2].index(handler) + 1 :]
+        return places[1:] if places and _is_entry(self._codes[places[0][0]], places[0][1]) else places
+
+
+def _spans(pairs: Sequence[int], shift_ns: int) -> Intervals:
+    times = np.array(pairs[: len(pairs) // 2 * 2], np.int64) + shift_ns
+    return Intervals.union(times[::2], times[1::2])
 
 
 def _stack_from(innermost: FrameType | None) -> list[FrameType]:
@@ -202,7 +223,7 @@ def _is_entry(code: CodeType, instruction: int) -> bool:
 
 def _abandon_in_child() -> None:
     while _running:
-        _running.pop()._alarm.close(in_child=True)
+        _running.pop()._detach(in_child=True)
 
 
 if sys.platform != "win32":

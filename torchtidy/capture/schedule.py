@@ -17,8 +17,10 @@ from torchtidy.capture.observer import Observer
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.probes.gather import Probes
 from torchtidy.capture.recorder import TOO_MANY_OPS, Recorder
+from torchtidy.capture.sampler import Sampler
 from torchtidy.capture.steps import StepDetector
 from torchtidy.capture.windows import Window, Windows
+from torchtidy.capture.workers import WorkerSamples
 
 
 class Action(Enum):
@@ -64,6 +66,9 @@ class Schedule:
     ) -> None:
         self.timed: list[TimedStep] = []
         self.probes = Probes()
+        self.workers = WorkerSamples()
+        self.sampler = Sampler()  # for steps that are too large to profile
+        self._is_too_large = False
         self.windows = Windows(
             make_recorder=self._make_recorder, before_stopping=detector.end_open_ranges, warn=warn
         )
@@ -98,6 +103,8 @@ class Schedule:
         self._start_probes()
         self._hooks.callback(lambda: self.probes.stop())
         self._hooks.enter_context(self.windows.attached(self._stand_back))
+        self._hooks.enter_context(self.workers.attached())
+        self._hooks.callback(self.sampler.stop)
         self._hooks.enter_context(wrapped(*compat.TENSOR_SWAP, self._before_swap))
 
     def detach(self) -> None:
@@ -138,10 +145,13 @@ class Schedule:
                 self.probes.look()
             if action is not Action.TIME:
                 self.windows.begin(self.steps, record=action is Action.RECORD)
+        if self._is_too_large and self.windows.current is None:
+            self.sampler.start()
         self._began, self._began_s = Moment(), monotonic()
 
     def end_step(self) -> None:
         now = Moment()
+        self.sampler.stop()
         is_timed = self.windows.current is None and self._began is not None and self.steps > self._skip
         if is_timed and self._began is not None:
             self.timed.append(TimedStep(self._began, now, self._follows_profiler))
@@ -208,7 +218,7 @@ class Schedule:
             if window.is_entry:
                 self._detector.scout()
             elif reason == TOO_MANY_OPS:  # the profiler alone could not be stopped in mid-step
-                self.windows.may_profile = False
+                self.windows.may_profile, self._is_too_large = False, True
         except Exception as error:
             self._on_fault(error)
 

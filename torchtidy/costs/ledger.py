@@ -102,16 +102,20 @@ def by_site(run: Run) -> Floats:
 
 
 def _pauses(run: Run) -> Intervals:
-    samples = run.samples
-    return Intervals.union() if samples is None else Intervals.union(samples.pause_start, samples.pause_end)
+    """The sampler's work, and a full collection that most steps lack: the capture may bring one on."""
+    if run.samples is None:
+        return Intervals.union()
+    collections = run.samples.collections
+    is_usual = (collections.between(*run.timeline.period.on_host) > 0).mean() > 0.5
+    return run.samples.pauses if is_usual else run.samples.pauses | collections
 
 
 def _without_overhead(run: Run, slices: Slices) -> Floats:
     """The share of each slice that an unprofiled step has too. The overhead goes by the number of events."""
-    if not run.unprofiled_steps_s:
-        return np.ones(len(slices.start))
     host, timeline, calls = run.trace.host, run.timeline, slices.calls
     is_own = slices.passing(stacks.is_profilers_own, slices.site, slices.kind == PYTHON)
+    if not run.unprofiled_steps_s:
+        return np.where(is_own, 0.0, 1.0)
     own = Intervals.union(slices.start[is_own], slices.end[is_own]) | _pauses(run)
     start, end = timeline.period.bounds
     # Other work on the machine only ever adds time, so the shortest steps are the ones to compare.

@@ -6,10 +6,11 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from torchtidy.costs.ledger import DEVICE, HOST, OPS, Floats, Ledger, by_site
 from torchtidy.costs.slices import BACKWARD, FORWARD, PYTHON
-from torchtidy.costs.stacks import shown_frames
+from torchtidy.costs.stacks import is_profilers_own, shown_frames
 from torchtidy.model.profile import Cost, LineCost
 from torchtidy.model.run import Run
 from torchtidy.source.places import Frame, Site, is_library
@@ -55,11 +56,23 @@ def _by_stack(run: Run) -> dict[tuple[Frame, ...], Floats]:
 
 def line_costs(run: Run) -> dict[Place, LineCost]:
     """Every line that ran an op, was sampled or called one that did, costliest first."""
+    return _lines_of(run, _by_stack(run))
+
+
+def sampled_line_costs(run: Run, seconds: dict[tuple[Frame, ...], float]) -> list[LineCost]:
+    """Of a step that was too large to profile. Samples alone do not tell ops from Python."""
+    stacks = {stack: took_s for stack, took_s in seconds.items() if not is_profilers_own(Site(stack))}
+    unit = np.eye(DEVICE + 1)[PYTHON] * run.step_time_s / (sum(stacks.values()) or 1)
+    rows = _lines_of(run, {stack: unit * took_s for stack, took_s in stacks.items()})
+    return [replace(row, python_s=0.0, host_s=None, device_s=None) for row in rows.values()]
+
+
+def _lines_of(run: Run, stacks: dict[tuple[Frame, ...], Floats]) -> dict[Place, LineCost]:
     own: dict[Place, Floats] = defaultdict(lambda: np.zeros(DEVICE + 1))
     inclusive: dict[Place, float] = defaultdict(float)
     callers: dict[Place, dict[Frame, float]] = defaultdict(lambda: defaultdict(float))
     functions: dict[Place, str] = {}
-    for stack, sums in _by_stack(run).items():
+    for stack, sums in stacks.items():
         site = Site(stack)
         if not sums.any() or not (frames := shown_frames(site)):
             continue

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from torchtidy.costs.ledger import by_site
-from torchtidy.costs.lines import cost_fields, line_costs
+from torchtidy.costs.lines import cost_fields, line_costs, sampled_line_costs
 from torchtidy.costs.modules import module_costs
 from torchtidy.costs.ops import op_costs
 from torchtidy.costs.stacks import shown_frames
@@ -31,9 +31,14 @@ _CALLER_SHARE = 0.01
 
 def step_profile(run: Run) -> StepProfile | None:
     """None where nothing was profiled."""
+    if run.facts is not None and run.facts.step_stacks:
+        lines = _lines(run, sampled_line_costs(run, run.facts.step_stacks))
+        last = LineCost(time_s=max(run.step_time_s - sum(row.time_s for row in lines), 0.0))
+        return StepProfile(lines=[*lines, last], workers=_workers(run), is_only_sampled=True)
     if not run.timeline.steady.total or not run.step_time_s:
         return None
-    lines, modules, ops = _lines(run), _modules(run), op_costs(run)[:_MOST_OPS]
+    lines = _lines(run, [*run.shared(line_costs).values()])
+    modules, ops = _modules(run), op_costs(run)[:_MOST_OPS]
     outside = _rest(run, modules)
     return StepProfile(
         lines=[*lines, LineCost(**(rest := _rest(run, lines)), inclusive_s=rest["time_s"])],
@@ -58,13 +63,12 @@ def stretched(profile: StepProfile, factor: float) -> StepProfile:
     )
 
 
-def _lines(run: Run) -> list[LineCost]:
-    rows = list(run.shared(line_costs).values())
+def _lines(run: Run, rows: list[LineCost]) -> list[LineCost]:
     least_s = _CALLER_SHARE * run.step_time_s
     kept = [
         row
         for place, row in enumerate(rows)
-        if (place < _MOST_LINES and (row.time_s or row.device_s or row.ops))
+        if (place < _MOST_LINES and (row.time_s or row.host_s or row.device_s or row.ops))
         or (row.inclusive_s >= least_s and not is_library(row.file or ""))
     ]
     return [replace(row, source=_source(row.file or "", row.line or 0)) for row in kept]

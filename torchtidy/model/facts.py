@@ -131,6 +131,8 @@ class Facts:
     compilations: list[Compilation] = field(default_factory=list)
     compiled_functions: dict[int, Frame] = field(default_factory=dict)  # by the number in a region's name
     graph_breaks: list[GraphBreak] = field(default_factory=list)
+    # Seconds by stack, sampled in unprofiled steps where a step is too large for the profiler.
+    step_stacks: dict[tuple[Frame, ...], float] = field(default_factory=dict)
 
     def by_step(self, amounts: Iterable[tuple[int, float]]) -> list[float]:
         """What `(step, amount)` pairs add up to in each unprofiled step or, lacking those, in every step."""

@@ -70,3 +70,5 @@ class StepProfile(Struct, kw_only=True):
     ops: list[OpCost] = []
     workers: list[WorkerLine] = []
     lines_are_exact: bool = True  # false where a saved trace gives only each function's `def`
+    # A step was too large to profile, so there are only lines, with no split of their time.
+    is_only_sampled: bool = False

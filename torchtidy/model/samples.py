@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torchtidy.source.places import Frame
 from torchtidy.trace.columns import Column
+from torchtidy.trace.intervals import Intervals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,5 +14,5 @@ class Samples:
     stacks: list[tuple[Frame, ...]]  # each distinct one once, innermost frame first
     time: Column  # ascending, in nanoseconds on the trace's clock
     stack: Column  # index into `stacks`
-    pause_start: Column  # the sampler's own work, which is no part of a step
-    pause_end: Column
+    pauses: Intervals  # the sampler's own work, which is no part of a step
+    collections: Intervals  # Python's full garbage collections

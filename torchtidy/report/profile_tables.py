@@ -51,9 +51,11 @@ def tables(summary: Summary, most: int) -> list[Table]:
 
 
 def _lines(profile: StepProfile, step_s: float, most: int) -> Table:
-    shown = [row for row in profile.lines if row.file and _matters(step_s, row.time_s, row.inclusive_s)][
-        :most
-    ]
+    shown = [
+        row
+        for row in profile.lines
+        if row.file and _matters(step_s, row.inclusive_s, row.host_s, row.device_s)
+    ][:most]
     has_device = any(row.device_s is not None for row in shown)
 
     def row_of(cost: LineCost) -> Row:
@@ -76,6 +78,10 @@ def _lines(profile: StepProfile, step_s: float, most: int) -> Table:
         "A line's time is in the ops that it calls (forward), in their backward, or in no op (python). "
         "Inclusive adds the functions that it calls."
     )
+    if profile.is_only_sampled:
+        about = (
+            "A step was too large to profile. These are samples of the stack, with backward at its own line."
+        )
     if not profile.lines_are_exact:
         about += " A saved trace gives only functions, so each row is a whole function."
     headers = ("share", "time", *_KINDS, *(_SIDES if has_device else ()), "ops", "inclusive")
@@ -144,7 +150,7 @@ def _with_children(modules: list[ModuleCost], place: int) -> Cost:
 
 
 def _ops(ops: list[OpCost], step_s: float, most: int) -> Table:
-    shown = [row for row in ops if row.name and _matters(step_s, row.time_s, row.device_s or 0.0)][:most]
+    shown = [row for row in ops if row.name and _matters(step_s, row.time_s, row.host_s, row.device_s)][:most]
     has_device = any(row.host_s is not None for row in shown)
 
     def row_of(cost: OpCost) -> Row:
@@ -183,8 +189,8 @@ def _about_device(has_device: bool) -> str:
     return " Host and device work side by side, and time counts only what the step waits for." * has_device
 
 
-def _matters(step_s: float, *times_s: float) -> bool:
-    return max(times_s) >= _SMALLEST_SHARE * step_s
+def _matters(step_s: float, *times_s: float | None) -> bool:
+    return max(time_s or 0.0 for time_s in times_s) >= _SMALLEST_SHARE * step_s
 
 
 def _rest(name: str, time_s: float, step_s: float, headers: Sequence[str]) -> Row | None:

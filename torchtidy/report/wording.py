@@ -245,6 +245,8 @@ def no_pattern_found(summary: Summary) -> str:
         return "Nothing can be concluded, since the check is incomplete"
     if summary.patterns_checked is None:
         return "No known anti-pattern slows this run"
+    if not summary.patterns_checked:
+        return "No pattern could be checked"
     return f"No fix was found by the {counted(summary.patterns_checked, 'pattern')} checked"
 
 
