@@ -68,7 +68,7 @@ def compare(options: argparse.Namespace, scratch: Path) -> list[dict[str, str]]:
                 "HTA load": str(hta or "did not run"),
                 "our read and tree": str(measure("read", path)),
                 "our whole analyze": str(ours),
-                "vs json.loads (target 1.5x)": f"{ours.seconds / baseline.seconds:.2f}x",
+                "vs json.loads (target 1.2x)": f"{ours.seconds / baseline.seconds:.2f}x",
                 "vs HTA (target 0.33x)": f"{ours.seconds / hta.seconds:.2f}x" if hta else "",
             }
         )
