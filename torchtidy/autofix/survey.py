@@ -44,7 +44,7 @@ def main(connection: Connection, command: list[str]) -> None:
     from torchtidy.pipeline.live import report_of
 
     run = run_of(script.session, script.name)
-    run.warnings += script.warnings(code)
+    run.warnings += script.warnings(code, has_ops=bool(run.graph and run.graph.ops))
     runs = [run, *([run.recurring] if run.recurring else [])]
     origins = watching[0].stop()
     for each in runs:

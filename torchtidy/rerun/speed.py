@@ -48,7 +48,7 @@ class Turns:
         return Spread(found.median, min(found.low, overall), max(found.high, overall))
 
     def is_settled(self) -> bool:
-        if len(self) < _TURNS_TO_SETTLE:
+        if len(self) < _TURNS_TO_SETTLE or len(self.times().samples[0]) < _TURNS_TO_SETTLE:
             return False
         speedup = self.speedup()
         if speedup.low > 1 / _WORTH_SAYING and speedup.high < _WORTH_SAYING:
