@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from torchtidy.graph.names import may_vary
 from torchtidy.graph.ops import Op, UnknownNumber, Value
 from torchtidy.graph.pieces import Piece, whole
 from torchtidy.graph.similarity import Similarity
@@ -193,16 +194,18 @@ class Columns:
         if len(joins) == len(values) and all(_same_terms(join, joins[0]) for join in joins):
             return self._joined(joins)
         if ops not in self._packs:
-            args = {name: self._argument([op.args[name] for op in ops]) for name in ops[0].args}
+            args = {name: self._argument([op.args[name] for op in ops], ops[0]) for name in ops[0].args}
             self._packs[ops] = Packed(ops, args)
         return self._packs[ops]
 
-    def _argument(self, lanes: list[Any]) -> Any:
+    def _argument(self, lanes: list[Any], op: Op) -> Any:
         first = lanes[0]
         if isinstance(first, list):
-            return [self._argument(list(items)) for items in zip(*lanes, strict=True)]
+            return [self._argument(list(items), op) for items in zip(*lanes, strict=True)]
         if isinstance(first, Value) or (type(first) in (int, float) and len(set(map(repr, lanes))) > 1):
             return self._column(lanes)
+        if isinstance(first, UnknownNumber) and may_vary(first, op, self.similar.graph):
+            return LaneColumn(tuple(lanes), Numbers())
         return first
 
     def _indexed(self, pieces: list[Piece]) -> Indexed:

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from typing import TypeVar
 
+from torchtidy.graph.expressions import Expressions
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import in_order, is_view
 from torchtidy.graph.similarity import Similarity, first_work
 from torchtidy.source.places import Site
+from torchtidy.source.statements import statement_at
 
 from .element_reads import element_reads
 from .lanes.search import Lanes
@@ -22,6 +26,8 @@ from .selects import Selects, find_selects
 _FEWEST_SELECTS = 8
 _SMALL_BYTES = 64 << 10
 
+_Part = TypeVar("_Part", Lanes, Selects)
+
 
 @dataclass(eq=False)
 class IndexingLoop:
@@ -30,9 +36,29 @@ class IndexingLoop:
     selects: list[Selects] = field(default_factory=list)  # and the indexing that is left
 
     @cached_property
+    def ops(self) -> list[Op]:
+        return in_order(op for part in (*self.lanes, *self.selects) for op in part.ops)  # type: ignore[attr-defined]
+
+    @cached_property
     def cuts(self) -> list[Op]:
         batched = (op for lanes in self.lanes for op in lanes.cuts)
         return in_order([*batched, *(op for group in self.selects for op in group.ops)])
+
+    @property
+    def one_run(self) -> IndexingLoop:
+        """Inside a loop that has to stay, the same lines run again and again. This is their first run."""
+
+        def first_at_its_lines(parts: Sequence[_Part]) -> list[_Part]:
+            firsts: dict[frozenset[object], _Part] = {}
+            for part in parts:
+                nodes = frozenset(
+                    expressions.of(op) or op.site.statement for op in part.ops if len(op.outputs) == 1
+                )
+                firsts.setdefault(nodes, part)
+            return list(firsts.values())
+
+        expressions = self.graph.shared(Expressions)
+        return IndexingLoop(self.graph, first_at_its_lines(self.lanes), first_at_its_lines(self.selects))
 
     @property
     def site(self) -> Site:
@@ -83,7 +109,25 @@ def indexing_loops(graph: Graph) -> Iterator[IndexingLoop]:
     for loop in _by_loop(graph, batchable, stepwise):
         batched = {op for lanes in loop.lanes for op in lanes.indexing}
         left = [group for group in loop.selects if 2 * len(batched.intersection(group.ops)) < len(group.ops)]
-        yield IndexingLoop(graph, loop.lanes, left)
+        found = IndexingLoop(graph, loop.lanes, left)
+        if _runs_repeatedly(found.cuts, graph):
+            yield found
+
+
+def _runs_repeatedly(cuts: list[Op], graph: Graph) -> bool:
+    """Whether some expression cuts more than once. `m[0] * x + m[1] * y` is alike work, but no loop."""
+    expressions = graph.shared(Expressions)
+    for place, ops in groupby(
+        sorted(cuts, key=lambda op: op.site.statement or ()), lambda op: op.site.statement
+    ):
+        at_place, statement = list(ops), statement_at(place)
+        if statement is None or any(len(op.outputs) > 1 for op in at_place):
+            return True
+        subscripts = {node for op in at_place for node in statement.expressions(op.name)}
+        known = [node for op in at_place[: len(subscripts) + 1] if (node := expressions.of(op))]
+        if len(at_place) > len(subscripts) or len(set(known)) < len(known):
+            return True
+    return False
 
 
 def _by_loop(graph: Graph, batchable: list[Lanes], stepwise: list[Selects]) -> list[IndexingLoop]:

@@ -13,16 +13,19 @@ from torchtidy.graph.pieces import indexing_ops
 from torchtidy.graph.regions import describe, in_order
 from torchtidy.graph.similarity import Similarity, are_chained, first_work
 from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules import Trial
 
+from ..advice import sketch
 from .lanes.cost import overhead_s
-from .repeated_work import BASIS, HandEdit, spans_training
+from .repeated_work import BASIS, spans_training
 
 _FEWEST_PIECES = 8
 _POOLS = frozenset({"amax", "amin", "max", "mean", "min", "sum"})
 _MASK = """\
 # Work at full length, and mask what each row leaves out.
 mask = torch.arange(x.size(1), device=x.device) < lengths[:, None]
-means = (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)  # for x[i, : lengths[i]].mean(0)"""
+means = x.where(mask[..., None], 0).sum(1) / mask.sum(1, keepdim=True)  # for x[i, : lengths[i]].mean(0)"""
 _SCATTER = """\
 # Reduce all segments at once. `ids` gives each row's segment: its label, or torch.repeat_interleave(sizes).
 sums = x.new_zeros(count, *x.shape[1:]).index_add_(0, ids, x)  # index_reduce_ has "amax" and "amin"
@@ -46,15 +49,20 @@ class RaggedLoop:
         return Match(
             message=f"A loop {what.format(f'{self.count:,}')} from a {describe(self.source)} tensor, "
             "one at a time.",
-            fix=_SCATTER if self.is_pooling else _MASK,
+            fix=sketch(_SCATTER if self.is_pooling else _MASK),
             ops=self.ops,
             site=self.cuts[0].site,
             count=self.count,
             modelled_s=overhead_s(self.ops, graph),
             basis=BASIS,
-            trial=(HandEdit(scattered=self.source) if self.is_pooling else HandEdit(padded=self.cuts)).trial,
+            trial=self._trial,
             unreachable="the pieces differ in size",
         )
+
+    def _trial(self, run: Run, match: Match) -> Trial:
+        from .trials import ragged_trial
+
+        return ragged_trial(self.cuts, self.source if self.is_pooling else None, run, match)
 
 
 def ragged_loops(graph: Graph) -> list[RaggedLoop]:

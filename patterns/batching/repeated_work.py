@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import re
+import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from torchtidy.graph.families import READS
-from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.graph.ops import Graph, Op
 from torchtidy.graph.regions import in_order, is_view
 from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.source.places import Frame, source_lines
+from torchtidy.source.statements import Statement, called_name, statement_of
 
-from .lanes.code import batched_code
 from .lanes.cost import lane_cost
 from .lanes.hazards import find_hazard
-from .lanes.numerics import is_exact, random_op
+from .lanes.numerics import find_doubt, random_op
 from .lanes.search import Kind, Lanes, lanes_of_kind
-from .uneven_linears import UnevenLinears, even_linears
+from .uneven_linears import even_linears
 
 # What shows up once in every iteration, and goes away with the loop.
 SYMPTOMS = (
@@ -31,26 +29,9 @@ SYMPTOMS = (
     "split-cat",
 )
 _TO_LIST = "resolve_conj"  # the only op that `tolist` calls
-_EXPLICIT_READ = re.compile(r"\.item\(\)|(?<![\w.])int\(")
-_OVER_ARRAY = re.compile(r"\bfor\b.+\bin (?:np|numpy)\.arange\(")
 BASIS = "A few microseconds for each op that goes away, and the backward of the indexing"
 # Four linears are as likely the gates of a cell, or query, key, value and a gate.
 _FEWEST_LANES = {"loop": 4, "chunks": 4, "linears": 5}
-
-
-@dataclass
-class HandEdit:
-    """Where the advised edit goes further than the pass."""
-
-    stacked: list[tuple[Value, ...]] = field(default_factory=list)  # parameters that become one
-    padded: list[Op] = field(default_factory=list)  # cuts to many lengths, which a mask replaces
-    widened: UnevenLinears | None = None  # layers that become one wide layer
-    scattered: Value | None = None  # a tensor whose segments one `index_add` reduces
-
-    def trial(self, run: Run, match: Match) -> Trial:
-        from .trial import build
-
-        return build(self, run, match)
 
 
 def worth_batching(graph: Graph, kind: Kind) -> Iterator[Lanes]:
@@ -76,21 +57,21 @@ def match_of(
 ) -> Match:
     """One match for lanes that belong to one loop. `more` are its other ops."""
     ops = in_order([*more, *(op for lanes in group for op in (*lanes.ops, *reads_of(lanes)))])
-    is_random = any(map(random_op, group))
     defaults = {
         "count": max(lanes.count for lanes in group),
-        "safety": "changes-training" if is_random else "exact" if all(map(is_exact, group)) else "close",
         "modelled_s": sum(lane_cost(lanes).saving_s for lanes in group),
         "basis": BASIS,
-        "trial": HandEdit().trial if is_random else None,
+        "trial": _trial if any(random_op(lanes) or find_doubt(lanes) for lanes in group) else None,
         "unreachable": graph_break(ops, group[0].similar.graph),
     }
     return Match(message=message, fix=fix, ops=ops, **{**defaults, **fields})
 
 
-def fix_for(lanes: Lanes, otherwise: str) -> str:
-    code = batched_code(lanes)
-    return otherwise if code is None else str(code)
+def _trial(run: Run, match: Match) -> Trial | None:
+    """For an edit that the pass declines to make."""
+    from torchtidy.estimate.drafts import draft_trial
+
+    return draft_trial(match.draft, match, run.dataflow(), "the batched edit") if match.draft else None
 
 
 def reads_of(lanes: Lanes) -> list[Op]:
@@ -102,39 +83,39 @@ def graph_break(ops: Sequence[Op], graph: Graph) -> str | None:
     """Why Dynamo gives no lasting graph for the loop that these ops are in, if it does not."""
     span = graph.ops[ops[0].index : ops[-1].index + 1]
     reads = [op for op in span if is_read(op) or op.name == _TO_LIST]
-    # `x[t]` reads `t` by itself, and `optimize` sees through that. Only the text tells it from `x[t.item()]`.
-    lines = {op.site.statement for op in reads}
-    if not all(map(_is_index, reads)) or any(_EXPLICIT_READ.search(_text(line)) for line in lines):
+    # `x[t]` reads `t` itself, and `optimize` sees through that. Only the source tells it from `x[t.item()]`.
+    statements = filter(None, map(statement_of, {op.site for op in reads}))
+    if not all(map(_is_index, reads)) or any(each.calls("item", "int") for each in statements):
         return "the loop reads tensor values into Python, so Dynamo gives no graph for it"
-    start = ops[0].site.statement
-    if start and any(_OVER_ARRAY.search(text) for text in _enclosing(start)):
-        return "the loop runs over a NumPy array, so Dynamo gives no graph for it: use `range`"
-    for op in graph.named(_TO_LIST):
-        line = op.site.statement
-        if start and line and line.file == start.file and 0 <= start.line - line.line <= 2:
+    start = statement_of(ops[0].site)
+    for node in _iterated(start) if start else ():
+        if isinstance(node, ast.Call) and _is_numpy_range(node, start):
+            return "the loop runs over a NumPy array, so Dynamo gives no graph for it: use `range`"
+        if isinstance(node, ast.Call) and called_name(node) == "tolist":
             return "the loop runs over values from `tolist`, so Dynamo would trace it again in every step"
     return None
+
+
+def _iterated(statement: Statement) -> list[ast.AST]:
+    """All parts of what the loops around a statement run over, and of what those variables were assigned."""
+    nodes = [node for loop in statement.loops() if hasattr(loop, "iter") for node in ast.walk(loop.iter)]
+    variables = {node.id for node in (*nodes, *statement.nodes) if isinstance(node, ast.Name)}
+    for node in ast.walk(statement.function or statement.source.tree):
+        if isinstance(node, ast.Assign) and node.lineno < statement.line:
+            targets = (getattr(each, "id", "") for target in node.targets for each in ast.walk(target))
+            nodes += [] if variables.isdisjoint(targets) else getattr(node.value, "elts", [node.value])
+    return nodes
+
+
+def _is_numpy_range(call: ast.Call, statement: Statement | None) -> bool:
+    aliases = (node for node in statement.source.parents if isinstance(node, ast.alias)) if statement else ()
+    names = {"np", *(alias.asname or alias.name for alias in aliases if alias.name == "numpy")}
+    return ast.unparse(call.func) in {f"{name}.arange" for name in names}
 
 
 def _is_index(read: Op) -> bool:
     users = [user.name for value in read.outputs for user in value.users]
     return read.name in READS and set(users) == {"select"}
-
-
-def _text(line: Frame | None) -> str:
-    return "".join(source_lines(line.file)[line.line - 1 : line.line]) if line else ""
-
-
-def _enclosing(line: Frame) -> Iterator[str]:
-    """The line's text, then the heads of the blocks that it lies in, up to its function's."""
-    depth = None
-    for text in reversed(source_lines(line.file)[: line.line]):
-        indent = len(text) - len(text.lstrip())
-        if text.strip() and (depth is None or indent < depth):
-            if text.lstrip().startswith("def "):
-                return
-            depth = indent
-            yield text
 
 
 def op_names(group: Sequence[Lanes]) -> str:

@@ -1,23 +1,22 @@
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from torchtidy.costs.timeline import Change, removing, saving_s
+from torchtidy.graph.names import Names, variable_stem
 from torchtidy.graph.ops import Graph
 from torchtidy.graph.regions import describe
-from torchtidy.graph.similarity import Similarity
 from torchtidy.measure.trial import Trial
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules import Rule
 from torchtidy.rules.negligible import is_negligible
-from torchtidy.rules.pattern import Pattern
 from torchtidy.trace.intervals import Intervals
 
+from ..advice import sketch
 from .element_reads import ElementReads, element_reads
-from .lanes.names import source_names
 
 _FEWEST_IN_TRACE = 32  # per step
 _LONGEST_GAP_NS = 20_000
@@ -25,7 +24,7 @@ _BASIS = "the loop's share of the profiled step"
 _FIX = "values = tensor.tolist()  # once, before the loop\nfor value in values:\n    ..."
 
 
-class ScalarReads(Pattern):
+class ScalarReads(Rule[ElementReads]):
     """A loop reads a tensor into Python one element at a time, by `.item()`, `float()` or `if`.
 
     ## Why it is slow
@@ -54,30 +53,31 @@ class ScalarReads(Pattern):
     title = "Tensor read one element at a time"
     explains = ("repeated-computation",)
 
+    def find(self, graph: Graph) -> list[ElementReads]:
+        found: list[ElementReads] = graph.shared(element_reads)
+        return found
+
     def check(self, run: Run) -> Iterator[Match]:
-        if run.graph is None:
-            yield from _in_trace(run)
-            return
-        for group in run.graph.shared(element_reads):
-            largest = max(group.sources, key=lambda source: source.numel)
-            yield Match(
-                message=f"A loop reads {len(group.reads):,} numbers out of a {describe(largest)} tensor, "
-                "one at a time.",
-                fix=_fix(group, run.graph),
-                ops=group.ops,
-                site=group.reads[0].op.site,
-                count=len(group.reads),
-                safety="close" if any(read.steps for read in group.reads) else "exact",
-                trial=partial(_trial, group),
-                bound_s=_loop_s(run, [row for op in group.ops for row in op.events]),
-                basis=_BASIS,
-            )
+        return _in_trace(run) if run.graph is None else super().check(run)
 
+    def describe(self, found: ElementReads, run: Run) -> Match:
+        largest = max(found.sources, key=lambda source: source.numel)
+        return Match(
+            message=f"A loop reads {len(found.reads):,} numbers out of a {describe(largest)} tensor, "
+            "one at a time.",
+            fix=sketch(_fix(found, run.dataflow())),
+            ops=found.ops,
+            site=found.reads[0].op.site,
+            count=len(found.reads),
+            safety="close" if any(read.steps for read in found.reads) else "exact",
+            bound_s=_loop_s(run, [row for op in found.ops for row in op.events]),
+            basis=_BASIS,
+        )
 
-def _trial(group: ElementReads, run: Run, match: Match) -> Trial:
-    from .tolist_trial import build
+    def trial(self, found: ElementReads, run: Run) -> Trial:
+        from .tolist_trial import build
 
-    return build(group, run, match)
+        return build(found)
 
 
 def _loop_s(run: Run, rows: ArrayLike) -> float:
@@ -89,12 +89,10 @@ def _loop_s(run: Run, rows: ArrayLike) -> float:
 
 def _fix(group: ElementReads, graph: Graph) -> str:
     first = group.reads[:8]
-    places = {op.site.statement for read in first for op in read.picks}
-    picks = [op for op in graph.named("select", "unbind") if op.site.statement in places]
-    known = source_names(picks, graph.shared(Similarity).pieces)
-    names = dict.fromkeys(known.get(source, "tensor") for source in group.sources[:4])
+    known = Names(graph, group.ops, first[0].op.site)
+    names = dict.fromkeys(known.tensor(source) or "tensor" for source in group.sources[:4])
     lines = ["# Convert once, before the loop, which then reads Python numbers and needs no .item():"]
-    lines += [f"{name.rpartition('.')[2]}_list = {name}.tolist()" for name in names]
+    lines += [f"{variable_stem(name) or 'values'}_list = {name}.tolist()" for name in names]
     if steps := dict.fromkeys(f"`{step.name}`" for read in first for step in reversed(read.steps)):
         lines.append(f"# Better still, apply {', '.join(steps)} to whole tensors, and convert the result.")
     return "\n".join(lines)
@@ -124,7 +122,7 @@ def _in_trace(run: Run) -> Iterator[Match]:
             continue
         yield Match(
             message="A loop reads a tensor into Python one element at a time.",
-            fix=_FIX,
+            fix=sketch(_FIX),
             events=run.trace.events(rows),
             count=int(reads[rows].sum()) / run.step_count,
             bound_s=bound_s,

@@ -8,16 +8,14 @@ import torch
 
 from torchtidy.measure.stand_ins import make_tensor
 from torchtidy.measure.trial import Trial
-from torchtidy.model.match import Match
-from torchtidy.model.run import Run
 
 from .element_reads import ElementReads
 
 _MOST_READS = 2000
 
 
-def build(group: ElementReads, run: Run, match: Match) -> Trial:
-    """The loop is rebuilt from how many of each kind of op it runs, in the spelling that Python code uses."""
+def build(group: ElementReads) -> Trial:
+    """The loop is rebuilt from how many of each kind of op it runs, written as Python code writes them."""
     share = min(1.0, _MOST_READS / len(group.reads))
     steps = {step for read in group.reads for step in read.steps}
     picks = {pick for read in group.reads for pick in read.picks}

@@ -17,8 +17,13 @@ from .formulas import HandWritten
 from .softmaxes import Softmax, find_softmaxes
 from .triangles import read_triangles
 
-# Scores filled with this or less get no weight, as long as their row has another score.
+# Scores filled with this or less are meant to get no weight.
 HIDING_FILL = -1e4
+
+
+def hides_any_score(fill: float, dtype: str) -> bool:
+    """Whether scores that could outweigh a fill would have no digit left for a softmax to work with."""
+    return fill <= -(2.0**52 if dtype == "float64" else 2.0**23)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -48,6 +53,12 @@ class Attention(HandWritten):
             else:
                 found.append(ScoreOp(step.action, step.number * later, step.mask))
         return found[::-1]
+
+    @property
+    def has_weak_fill(self) -> bool:
+        """Whether a hidden score could get weight after all, beside scores that are large enough."""
+        dtype = self.anchor.output.dtype
+        return any(step.action != "add" and not hides_any_score(step.number, dtype) for step in self.masks)
 
     @property
     def may_be_causal(self) -> bool:
@@ -90,8 +101,11 @@ def _is_causal(graph: Graph, attention: Attention) -> bool:
         return False
     found = read_triangles(graph, masks[0].mask, attention.ops[-1])
     if found is None or masks[0].action == "add":
-        return found is not None and found.past == 0 and found.future * masks[0].number <= HIDING_FILL
-    return found == (masks[0].action == "keep", masks[0].action == "hide")
+        dtype = attention.anchor.output.dtype
+        return (
+            found is not None and found.past == 0 and hides_any_score(found.future * masks[0].number, dtype)
+        )
+    return not attention.has_weak_fill and found == (masks[0].action == "keep", masks[0].action == "hide")
 
 
 def _around(graph: Graph, softmax: Softmax) -> Attention | None:

@@ -1,26 +1,39 @@
-from collections.abc import Iterator, Sequence
-from functools import partial
+from __future__ import annotations
 
-from torchtidy.graph.ops import Op
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torchtidy.graph.ops import Graph, Op
 from torchtidy.graph.regions import data_inputs, describe, in_order, is_view, readers
-from torchtidy.measure.trial import Trial
+from torchtidy.measure.trial import CannotReplay
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules.pattern import Pattern
+from torchtidy.rules import Case, Declined, Rule, Trial
 
+from ..advice import advise, sketch
 from .attention import Attention
+from .cases import cases
+from .emit import fuse
 from .formulas import Activation, HandWritten, Norm
 from .matcher import find_kernels
 from .softmaxes import LogSoftmax
 
-_ACTIVATIONS = {
-    "gelu": ("GELU", "F.gelu(x)"),
-    "gelu_tanh": ("GELU", 'F.gelu(x, approximate="tanh")'),
-    "silu": ("SiLU", "F.silu(x)"),
+if TYPE_CHECKING:
+    from torchtidy.fx.editor import Editor
+
+_TITLES = {
+    "gelu": "GELU",
+    "gelu_tanh": "GELU",
+    "silu": "SiLU",
+    "layer_norm": "Layer norm",
+    "rms_norm": "RMS norm",
 }
+_WITHOUT_WEIGHTS = "out, _ = attention(query, key, value, need_weights=False)  # if the weights go unused"
 
 
-class HandWrittenKernel(Pattern):
+class HandWrittenKernel(Rule[HandWritten]):
     """Attention, a normalisation or an activation is made of small ops, where torch has one native op.
 
     ## Why it is slow
@@ -56,38 +69,85 @@ class HandWrittenKernel(Pattern):
     safety = "close"
     fix_pass = "fuse-native"
     explains = ("rebuilt-constant",)
+    pass_order = 80  # after the batching passes, which cannot batch all that it emits
 
-    def check(self, run: Run) -> Iterator[Match]:
-        for kernel in run.dataflow().shared(find_kernels):
-            if isinstance(kernel, Attention) and kernel.unfused_because:
-                continue
-            name, fix = _advice(kernel)
-            match = Match(
-                message=f"{name} is written as {sum(not is_view(op) for op in kernel.ops)} small ops, "
-                f"where one native op serves.",
-                fix=fix,
-                ops=in_order([*kernel.ops, *kernel.idle, *_making_causal_mask(kernel)]),
-                site=kernel.anchor.site,
-                evidence="likely" if kernel.assumed or kernel.idle else "proven",
-                assumed=kernel.assumed,
-            )
-            differs = kernel.differs
-            if isinstance(kernel, Attention) and kernel.dropout:
-                differs = differs or "the native op draws other numbers for its dropout"
-            if differs:
-                match.safety = "changes-training"
-                match.fix += f"\n# The numbers change a little: {differs}."
-            if differs or kernel.assumed or kernel.borrowers or isinstance(kernel, Attention):
-                match.trial = partial(_trial, kernel)
-            if isinstance(kernel, Norm) and kernel.function == "rms_norm" and kernel.result.device == "cpu":
-                match.modelled_s, match.basis = 0.0, "on a CPU the native op runs much the same small ops"
-            yield match
+    def find(self, graph: Graph) -> list[HandWritten]:
+        return find_kernels(graph)
 
+    def describe(self, found: HandWritten, run: Run) -> Match | None:
+        if isinstance(found, Attention) and found.unfused_because:
+            return None
+        subject, result, call = _subject(found)
+        match = Match(
+            message=f"{subject} is written as {sum(not is_view(op) for op in found.ops)} small ops, "
+            f"where one native op serves.",
+            fix=f"{result} = {call}",
+            ops=in_order([*found.ops, *found.idle, *(_making_causal_mask(found))]),
+            site=found.anchor.site,
+            evidence="likely" if found.assumed or found.idle else "proven",
+            assumed=found.assumed,
+        )
+        advise(match, run.dataflow(), partial(self.rewrite, found), usual=self.safety, result=result)
+        if found.differs or found.assumed or found.borrowers or isinstance(found, (Attention, LogSoftmax)):
+            match.trial = partial(self._trial, found)
+        if found.idle:  # the ops are those of `nn.MultiheadAttention`
+            match.fix, match.draft = sketch(_WITHOUT_WEIGHTS), None
+        else:
+            match.fix = "\n".join([match.fix, *(f"# {hint}" for hint in _hints(found))])
+        if isinstance(found, Norm) and found.function == "rms_norm" and found.result.device == "cpu":
+            match.modelled_s, match.basis = 0.0, "on a CPU the native op runs much the same small ops"
+        return match
 
-def _trial(kernel: HandWritten, run: Run, match: Match) -> Trial:
-    from .trial import build
+    def rewrite(self, found: HandWritten, editor: Editor) -> None:
+        """Replaces a formula written in small ops with the native op that computes it.
 
-    return build(kernel, run, match)
+        ## Rewrites
+
+        Formulas are compared by algebra, so operand order, `pow` or products, `rsqrt` or a division, and
+        `var` or a mean of squares are all alike.
+
+        - Attention by `matmul`, `bmm` or `einsum`, with any scaling and masks, becomes
+          `scaled_dot_product_attention`. A row whose keys are all hidden gives what it did: an even mix for a
+          finite fill, and NaN for `-inf`.
+        - Layer norm, also with an unbiased variance or over the channels, becomes `layer_norm`, and RMS norm
+          `rms_norm`.
+        - GELU in its tanh and erf forms becomes `gelu`, and SiLU `silu`.
+        - `log(softmax(x))` and `x - logsumexp(x)` become `log_softmax`. On a CPU, a call in which a
+          probability underflows runs as written.
+
+        A softmax may itself be written with `exp` and `sum`.
+
+        ## Declines
+
+        - The native op would not give close results: the formula runs in half precision, rounds its
+          constants, adds `eps` after the square root, or keeps a log finite with an epsilon.
+        - Attention drops weights out. On a CPU the native op is then slower. Elsewhere it draws other random
+          numbers, so it needs `allow_random=True`.
+        - On a CPU, attention's mask takes a gradient, or its values and keys differ in width: no kernel
+          serves.
+        - On other devices, attention in training adds a mask that may hide a whole row, where the fused
+          backward differs. On a CPU each call checks its mask, and runs such a batch as written.
+        - On other devices, attention hides scores with a number as mild as -1e4, which large scores outweigh,
+          or an op such as `nan_to_num` or `clamp` could tell the -inf of `log(softmax(x))`.
+        - Attention, a layer norm over the channels, or on a CPU an RMS norm, measures no faster.
+        """
+        fuse(found, editor)
+
+    def cases(self) -> list[Case]:
+        return cases()
+
+    def _trial(self, found: HandWritten, run: Run, match: Match) -> Trial:
+        """The native op as a person would call it, without the pass's checks."""
+        from torchtidy.estimate.drafts import draft_trial
+        from torchtidy.fx.draft import draft
+
+        if isinstance(found, Attention) and found.may_be_causal:
+            found = replace(found, is_causal=True)
+        try:
+            drafted = draft(run.dataflow(), match.ops, partial(fuse, found))
+        except Declined as reason:
+            raise CannotReplay(str(reason)) from None
+        return draft_trial(drafted, match, run.dataflow(), "the native op")
 
 
 def _making_causal_mask(kernel: HandWritten) -> list[Op]:
@@ -104,75 +164,30 @@ def _making_causal_mask(kernel: HandWritten) -> list[Op]:
     return list(unneeded.difference(kernel.ops))
 
 
-def _advice(kernel: HandWritten) -> tuple[str, str]:
-    """What the kernel is, and the code to put in its place."""
+def _subject(kernel: HandWritten) -> tuple[str, str, str]:
+    """What the ops compute, a name for their result, and a sketch of the call."""
     if isinstance(kernel, Attention):
-        name = f"Attention with {describe(kernel.anchor.output)} scores"
-        if kernel.idle:
-            return (
-                name,
-                "out, _ = attention(query, key, value, need_weights=False)  # if the weights go unused",
-            )
-        return name, _library_hint(kernel, 'attn_implementation="sdpa"') + _attention_fix(kernel)
+        subject = f"Attention with {describe(kernel.anchor.output)} scores"
+        return subject, "out", "F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)"
     if isinstance(kernel, LogSoftmax):
-        fix = f"log_probs = F.log_softmax(logits, dim={kernel.softmax.dim})"
-        if any(user.name.startswith("nll_loss") for user in kernel.result.users):
-            fix += "\n# Or, together with nll_loss:\nloss = F.cross_entropy(logits, target)"
-        return f"`log_softmax` of a {describe(kernel.result)} tensor", fix
-    if isinstance(kernel, Norm):
-        name = "Layer norm" if kernel.function == "layer_norm" else "RMS norm"
-        return f"{name} of a {describe(kernel.source)} tensor", _norm_fix(kernel)
-    assert isinstance(kernel, Activation)
-    name, call = _ACTIVATIONS[kernel.function]
-    setting = "gelu_pytorch_tanh" if kernel.function == "gelu_tanh" else kernel.function
-    gain = "" if kernel.gain == 1 else f"{kernel.gain:.8g} * "
-    fix = f"y = {gain}{call}{' * other' * len(kernel.factors)}"
-    return f"{name} of a {describe(kernel.source)} tensor", _library_hint(
-        kernel, f'the activation "{setting}"'
-    ) + fix
+        return f"`log_softmax` of a {describe(kernel.result)} tensor", "log_probs", "F.log_softmax(x, dim)"
+    assert isinstance(kernel, (Activation, Norm))
+    call = f"F.{kernel.function.removesuffix('_tanh')}(x, ...)"
+    return f"{_TITLES[kernel.function]} of a {describe(kernel.source)} tensor", "y", call
 
 
-def _library_hint(kernel: HandWritten, setting: str) -> str:
+def _hints(kernel: HandWritten) -> Iterator[str]:
     frame = kernel.anchor.site.statement
-    if frame is None or "/transformers/" not in frame.file.replace("\\", "/"):
-        return ""
-    return f"# In the transformers config, choose {setting}, which runs:\n"
-
-
-def _attention_fix(attention: Attention) -> str:
-    options, notes = [], []
-    actions = [step.action for step in attention.masks]
-    if attention.is_causal or attention.may_be_causal:
-        options.append("is_causal=True")
-    elif actions:
-        options.append(f"attn_mask={_mask_name(actions)}")
-    if attention.may_be_causal:
-        notes.append(f"If the mask is not the causal one, pass attn_mask={_mask_name(actions)} instead.")
-    if len(actions) > 1:
-        notes.append("`bias` is all the masks in one: what is added, and -inf where a score is hidden.")
-    if attention.dropout:
-        options.append(f"dropout_p={attention.dropout:g} if self.training else 0.0")
-    if attention.assumed or attention.query_scales:
-        notes.append("It divides the scores by sqrt(q.size(-1)). For another factor, pass scale=.")
-    elif abs(attention.scale**2 * attention.key.shape[-1] - 1) > 1e-9:
-        options.append(f"scale={attention.scale:.8g}")
-    parts = (attention.query, attention.key, attention.value)
-    if any(len(part.order) != 4 for part in parts) or any(op.name == "einsum" for op in attention.ops):
-        notes.append("q, k and v must be (batch, heads, length, features). For one head, use q.unsqueeze(1).")
-    call = f"out = F.scaled_dot_product_attention({', '.join(['q', 'k', 'v', *options])})"
-    return "\n".join([call, *(f"# {note}" for note in notes)])
-
-
-def _mask_name(actions: Sequence[str]) -> str:
-    return {"hide": "~hidden", "keep": "allowed"}.get(" ".join(actions), "bias")
-
-
-def _norm_fix(norm: Norm) -> str:
-    weight = "weight" if norm.weight else None
-    if norm.gain != 1:  # an unbiased variance
-        weight = f"{weight or f'x.new_ones({norm.shape})'} * {norm.gain:.8g}"
-    arguments = ["x" if norm.is_trailing else "x.movedim(1, -1)", str(tuple(norm.shape))]
-    arguments += [f"weight={weight}"] * bool(weight) + ["bias=bias"] * bool(norm.bias)
-    arguments.append("eps=eps" if norm.assumed or not isinstance(norm.eps, float) else f"eps={norm.eps:.6g}")
-    call = f"F.{norm.function}({', '.join(arguments)})" + ("" if norm.is_trailing else ".movedim(-1, 1)")
-    return f"y = {call}{' * other' * len(norm.factors)}"
+    in_transformers = frame is not None and "/transformers/" in frame.file.replace("\\", "/")
+    if isinstance(kernel, Attention):
+        if kernel.may_be_causal:
+            yield "If the mask is the causal one, pass is_causal=True in its place, for the whole saving."
+        if kernel.dropout:
+            yield "Outside training, pass dropout_p=0.0."
+        if in_transformers:
+            yield 'In the transformers config, attn_implementation="sdpa" does this.'
+    elif isinstance(kernel, Activation) and in_transformers:
+        setting = "gelu_pytorch_tanh" if kernel.function == "gelu_tanh" else kernel.function
+        yield f'In the transformers config, the activation "{setting}" does this.'
+    elif isinstance(kernel, LogSoftmax) and any(op.name.startswith("nll_loss") for op in kernel.result.users):
+        yield "Together with the nll_loss that follows, that is one F.cross_entropy."

@@ -1,18 +1,19 @@
-"""What rewritten attention calls at run time, where the native op alone would differ from the original."""
+"""What `fuse-native` calls at run time, where the native op alone would differ from the original."""
 
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from math import inf, nan, prod
+from math import inf, log, nan, prod
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from .attention import HIDING_FILL
+from .attention import HIDING_FILL, hides_any_score
 
 # Below this, a row's largest bias takes so many digits that the fused backward cannot recover its weights.
 _DROWNING_BIAS = -64.0
+_NO_WEIGHT = 200.0  # a score this far below its row's best, drowning bias included, counts for nothing
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Plan:
         shown = (
             ~mask if action == "hide" else mask.clone() for action, mask in zip(actions, masks, strict=True)
         )
+        if self._may_outweigh(self._weakest_fill, query, key):
+            return self._as_written(query, key, value, masks)
         allowed = reduce(torch.logical_and, shown)
         can_check = _is_readable(allowed)
         if can_check and _is_causal(allowed, query, key):
@@ -53,14 +56,42 @@ class Plan:
         bias = self._apply(query.new_zeros(()), masks)
         if not query.is_cpu:
             return self._native(query, key, value, bias)
-        if not _is_readable(bias) or not bias.amax(-1).min() > _DROWNING_BIAS:
+        is_drowned = not _is_readable(bias) or not bias.amax(-1).min() > _DROWNING_BIAS
+        if is_drowned or self._may_outweigh(self._weakest_fill, query, key):
             return self._as_written(query, key, value, masks)
         is_causal = _is_causal(bias > HIDING_FILL, query, key) and not bias.tril().count_nonzero()
+        if is_causal:
+            highest = bias.masked_fill(bias == 0, -inf).max().item()
+            is_causal = not self._may_outweigh(highest, query, key)
         return self._native(query, key, value, None if is_causal else bias)
+
+    @property
+    def _scale(self) -> float:
+        return prod(number for action, number in self.steps if action == "scale")
+
+    @property
+    def _weakest_fill(self) -> float:
+        """The highest number that a hidden score has by the time of the softmax."""
+        fill = -inf
+        for action, number in self.steps:
+            fill = fill * number if action == "scale" else fill if action == "add" else max(fill, number)
+        return fill
+
+    def _may_outweigh(self, fill: float, query: Tensor, key: Tensor) -> bool:
+        """Whether scores can be so large that one which was hidden with this number still gets weight."""
+        if hides_any_score(fill, str(query.dtype).removeprefix("torch.")):
+            return False
+        if not _is_readable(query):
+            return True
+        longest_query, longest_key = (each.detach().norm(dim=-1).max().item() for each in (query, key))
+        return not 2 * self._scale * longest_query * longest_key + _NO_WEIGHT < -fill
 
     def _native(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         """Without a mask, it is causal."""
-        scale = prod(number for action, number in self.steps if action == "scale")
+        scale = self._scale
+        if mask is not None and (mask.size(-1) != key.size(-2) or mask.stride(-1) != 1):
+            # CUDA's fused kernels read a mask's keys side by side in memory.
+            mask = mask.expand(*mask.shape[:-1], key.size(-2)).clone(memory_format=torch.contiguous_format)
         result = scaled_dot_product_attention(
             query, key, value, mask, self.dropout, mask is None, scale=scale
         )
@@ -83,6 +114,15 @@ class Plan:
             else:
                 scores = torch.where(next(remaining), scores, number)
         return scores
+
+
+def checked_log_softmax(source: Tensor, *, dim: int, dtype: str) -> Tensor:
+    """`log_softmax`, unless a probability underflows: then its log is -inf or imprecise, as it was."""
+    kind = getattr(torch, dtype)
+    result = source.log_softmax(dim, kind)
+    if _is_readable(result) and (not result.numel() or result.detach().min() > log(torch.finfo(kind).tiny)):
+        return result
+    return source.softmax(dim, kind).log()
 
 
 def _is_readable(tensor: Tensor) -> bool:

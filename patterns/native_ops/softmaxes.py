@@ -5,13 +5,49 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchtidy.graph.families import RESHAPES, TRANSPOSES
+from torchtidy.graph.families import CASTS, JOINS, READS, RESHAPES, TRANSPOSES
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
-from torchtidy.graph.regions import in_order, is_number, is_sealed, kind, operand, sole_reader
+from torchtidy.graph.regions import (
+    in_order,
+    is_number,
+    is_sealed,
+    is_view,
+    kind,
+    operand,
+    readers,
+    sole_reader,
+)
 
 from .formulas import HandWritten
 
 _REARRANGING = RESHAPES | TRANSPOSES | {"contiguous", "clone", "slice"}
+# Their results are not finite where they take in an infinity.
+_PASS_INFINITIES_ON = {
+    *JOINS,
+    *CASTS,
+    *READS,
+    *_REARRANGING,
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "div",
+    "neg",
+    "abs",
+}
+_PASS_INFINITIES_ON |= {
+    "sum",
+    "mean",
+    "gather",
+    "index",
+    "index_select",
+    "masked_fill",
+    "masked_select",
+    "kl_div",
+}
+_PASS_INFINITIES_ON |= {"nll_loss", "nll_loss_nd", "max", "amax", "matmul", "linear"}
+# To these, a log-probability that underflows is as good as -inf.
+_DROP_INFINITIES = {"argmax", "exp", "softmax", "ones_like"}
 _GUARD_LIMIT = 1e-5  # what is added to probabilities, or clamps them, only to keep the log finite
 
 
@@ -27,6 +63,7 @@ class Softmax:
 class LogSoftmax(HandWritten):
     softmax: Softmax
     rearranging: list[Op]  # between the softmax and the log
+    can_underflow: bool = False  # it takes the log of a probability, which may have become 0
 
 
 def find_softmaxes(graph: Graph) -> list[Softmax]:
@@ -47,6 +84,23 @@ def find_softmaxes(graph: Graph) -> list[Softmax]:
 def find_log_softmaxes(graph: Graph) -> Iterator[LogSoftmax]:
     found = [*map(_logged, graph.shared(find_softmaxes)), *map(_less_total, graph.named("sub", "subtract"))]
     return (kernel for kernel in found if kernel and is_sealed(graph, kernel.ops, kernel.result))
+
+
+def reader_that_hides_infinities(value: Value) -> Op | None:
+    """An op that the value leads to, and whose finite result could depend on an element being -inf."""
+    values, seen = [value], set()
+    for each in values:  # which grows meanwhile
+        for op in readers(each):
+            name = kind(op)
+            if op in seen or name in _DROP_INFINITIES or op.phase != "forward":
+                continue
+            if not (is_view(op) or name in _PASS_INFINITIES_ON) or (
+                name == "div" and operand(op) is not each
+            ):
+                return op
+            seen.add(op)
+            values += [output for output in op.outputs if output.is_floating]
+    return None
 
 
 def _reduced_dim(value: object, *names: str) -> tuple[Op, int] | None:
@@ -100,6 +154,7 @@ def _logged(softmax: Softmax) -> LogSoftmax | None:
         differs="it keeps the log finite with an epsilon, and the native op needs none" if guards else "",
         softmax=softmax,
         rearranging=rearranging,
+        can_underflow=not guards,
     )
 
 

@@ -69,7 +69,9 @@ def call_for(name: str, overload: str, args: Mapping[str, Any]) -> PythonCall:
     kinds = tuple((key, isinstance(given, (int, float)), given is None) for key, given in args.items())
     key = (name, overload, kinds, tuple(keywords))
     if key not in _bindings:
-        _bindings[key] = _find_binding(name, overload, args)
+        homes = (torch, torch.nn.functional, torch.Tensor)
+        found = (find_binding(name, overload, args, home, name) for home in homes)
+        _bindings[key] = next(filter(None, found), None)
     return _bindings[key] or function, positional, keywords
 
 
@@ -157,21 +159,21 @@ class _ParseOnly(TorchFunctionMode):
         return self
 
 
-def _find_binding(name: str, overload: str, args: Mapping[str, Any]) -> Callable[..., Any] | None:
+def find_binding(
+    name: str, overload: str, args: Mapping[str, Any], home: Any, attribute: str
+) -> Callable[..., Any] | None:
+    """The C++ function of this name in a module or class, if it takes the op's arguments."""
     schema = schema_of(operator_for(name, overload))
     samples = {argument.name: _sample(argument, args[argument.name]) for argument in schema.arguments}
     _, positional, keywords = operator_call(name, overload, samples)
-    for home in (torch, torch.nn.functional, torch.Tensor):
-        binding = getattr(home, name, None)
-        if not isinstance(binding, (BuiltinFunctionType, MethodDescriptorType)):
-            continue
-        try:
-            with _ParseOnly() as probe:
-                if binding(*positional, **keywords) is probe:
-                    return binding
-        except (TypeError, RuntimeError):
-            continue
-    return None
+    binding = getattr(home, attribute, None)
+    if not isinstance(binding, (BuiltinFunctionType, MethodDescriptorType)):
+        return None
+    try:
+        with _ParseOnly() as probe:
+            return binding if binding(*positional, **keywords) is probe else None
+    except (TypeError, RuntimeError):
+        return None
 
 
 def _sample(argument: Argument, given: Any) -> Any:

@@ -23,6 +23,8 @@ from torchtidy.measure.stand_ins import make_input
 class Editor:
     """Collects the edits for one match. They are checked together when the pass returns."""
 
+    by_hand = False  # true where the ops are to be printed for a person, and not run by `optimize`
+
     def __init__(self, lifted: Lifted, matched: Sequence[Op], *, exact: bool, allow_random: bool) -> None:
         self.graph = lifted.graph
         self.returned = lifted.returned  # what the caller gets, and may change
@@ -63,6 +65,7 @@ class Editor:
         def emitted(*args: Any) -> tuple[Any, ...]:
             return tuple(leaves(function(*args)))
 
+        emitted.original = function  # type: ignore[attr-defined]
         named = getattr(function, "func", function)  # so that the graph's code says what runs
         emitted.__name__ = emitted.__qualname__ = getattr(named, "__name__", "emitted").strip("<>")
         return self._emit(Op(FUNCTION, {"function": emitted, "args": list(args)}, ()))
@@ -114,6 +117,10 @@ class Editor:
         """Say that this rewrite gives close results rather than the same bits."""
         if self.exact:
             raise Declined("the result would be close but not bit for bit the same, and exact=True")
+
+    def may_differ(self, reason: str, remedy: str = "") -> None:
+        """Say that the results may not even be close. A pass declines, and advice gets the weakest label."""
+        raise Declined(f"{reason}{remedy}")
 
     def note(self, text: str) -> None:
         self.notes.append(text)

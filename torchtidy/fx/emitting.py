@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from torchtidy.fx.base import Declined
 from torchtidy.graph.ops import Op, Size, Value
 from torchtidy.graph.regions import HALF_PRECISION
 
@@ -53,7 +52,7 @@ def private(edit: Editor, value: Value, *, since: Op, from_caller: bool = False)
     is_visible = any(
         alias.escapes or (alias.producer is None and not alias.is_parameter) for alias in aliases
     )
-    if edit.graph.writers(value, since) or (from_caller and is_visible):
+    if edit.graph.writers(value, since) or (from_caller and is_visible and not edit.by_hand):
         return edit.call("clone", value)
     return value
 
@@ -62,4 +61,4 @@ def require_close_sums(edit: Editor, values: Iterable[Value]) -> None:
     """For a rewrite that adds these tensors, or their gradients, in another order."""
     edit.inexact()
     if any(value.dtype in HALF_PRECISION for value in values):
-        raise Declined("sums in half precision would round differently")
+        edit.may_differ("sums in half precision would round differently")

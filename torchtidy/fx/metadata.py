@@ -15,7 +15,7 @@ from torchtidy import compat
 from torchtidy.fx.calls import FUNCTION, LITERAL, call_for, operator_call, operator_for
 from torchtidy.fx.modes import Mode
 from torchtidy.graph.families import MULTI_VIEWS, READS, SLICES
-from torchtidy.graph.ops import Op, Size, Value, values_in
+from torchtidy.graph.ops import Op, Size, UnknownNumber, Value, values_in
 
 # On `meta` these run in C++, many times quicker than on fake tensors, and no device changes their result.
 _PLAIN_VIEWS = {
@@ -59,6 +59,10 @@ def size_of(number: Any) -> Size:
     return int(number) if is_symbolic(number) and number.is_Integer else number
 
 
+def stand_in_number(number: UnknownNumber) -> float:
+    return {"int64": 2, "bool": True}.get(number.dtype, 0.75)
+
+
 def _traits(value: Value) -> tuple[Any, ...]:
     """All that decides what an op makes of this value."""
     return value.shape, value.stride, value.dtype, value.device, value.requires_grad, value.is_number
@@ -67,11 +71,11 @@ def _traits(value: Value) -> tuple[Any, ...]:
 class Metadata:
     """Makes the values of one graph. Ops that look alike are worked out once, so unrolled loops are cheap."""
 
-    def __init__(self, shape_env: Any = None) -> None:
+    def __init__(self, shape_env: Any = None, first_storage: int = 0) -> None:
         self.hints = compat.symbol_hints(shape_env) if shape_env is not None else {}
         self._shape_env = shape_env
         self._fake_mode = compat.fake_mode(shape_env)
-        self._storages = count()
+        self._storages = count(first_storage)
         self._results: dict[Any, list[_Result] | str] = {}
         self._tensors: dict[Any, torch.Tensor] = {}
         with torch.inference_mode(False), Mode(True, False, ()).entered():
@@ -161,6 +165,8 @@ class Metadata:
         taken: Counter[Any] = Counter()
 
         def stand_in(leaf: Any) -> Any:
+            if isinstance(leaf, UnknownNumber):
+                return stand_in_number(leaf)
             if not isinstance(leaf, Value):
                 return self.torch_size(leaf)
             # A tensor of its own for each position, so that the alias of a result is never in doubt.

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from torchtidy.graph.ops import Op
+
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
@@ -22,6 +24,14 @@ class Mode(NamedTuple):
         enabled = [device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device)]
         autocast = tuple((device, torch.get_autocast_dtype(device)) for device in sorted(enabled))
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    @classmethod
+    def of(cls, op: Op) -> Mode:
+        """The mode that a recorded op ran under."""
+        if op.autocast is None:
+            return cls(op.grad_enabled, op.inference_mode, ())
+        device = (op.inputs or op.outputs)[0].device.partition(":")[0]
+        return cls(op.grad_enabled, op.inference_mode, ((device, getattr(torch, op.autocast)),))
 
     def with_autocast(
         self, device_type: str, dtype: torch.dtype | None = None, enabled: bool = True, *_: Any, **__: Any

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from torchtidy.safety import Safety
 
 if TYPE_CHECKING:
+    from torchtidy.fx.draft import Draft
     from torchtidy.graph.ops import Op, UnknownNumber
     from torchtidy.measure.trial import Trial
     from torchtidy.model.run import Run
@@ -29,6 +30,7 @@ class Match:
 
     message: str  # one sentence on what this run does
     fix: str  # the edit or setting, as code
+    draft: Draft | None = None  # where the fix was printed from the ops that a pass emits, those
     ops: Sequence[Op] = ()  # the matched work in the recorded step, without its backward
     events: Sequence[Event] = ()  # or in the trace, over all its steps
     site: Site | None = None  # default: that of the first op or event

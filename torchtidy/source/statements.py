@@ -110,7 +110,14 @@ def statement_of(site: Site) -> Statement | None:
 def place_of(site: Site) -> Frame | None:
     """The first line of the site's statement: a key that is the same however the code is wrapped."""
     frame, statement = site.statement, statement_of(site)
-    return frame._replace(line=statement.lines[0]) if frame and statement else frame
+    if frame is None or statement is None:
+        return frame
+    # The lambdas of one statement, as in a table of functions, are places of their own.
+    lambdas = [
+        node for node in statement.nodes if isinstance(node, ast.Lambda) and frame.function == "<lambda>"
+    ]
+    starts = [node.lineno for node in lambdas if node.lineno <= frame.line <= (node.end_lineno or 0)]
+    return frame._replace(line=max(starts, default=statement.lines[0]))
 
 
 def loops_around(site: Site) -> Iterator[tuple[Frame, Loop]]:

@@ -15,11 +15,11 @@ from ..lanes.hazards import find_hazard, place_of
 from ..lanes.numerics import find_doubt, is_exact, random_op
 from ..lanes.search import Lanes
 from ..stores import Stores
-from .backward import require_one_backward
+from .backward import UNUSED_RESULT, require_all_used, require_one_backward
 from .emitter import Emitter
 from .indexing import Spread
 from .runtime import join_watched, part_watched
-from .shapes import Batch, aligned, constant
+from .shapes import Batch, aligned, constant, summed
 
 
 def batch_lanes(lanes: Lanes, edit: Editor) -> None:
@@ -27,15 +27,15 @@ def batch_lanes(lanes: Lanes, edit: Editor) -> None:
     if hazard := find_hazard(lanes):
         raise Declined(hazard.reason)
     cost = lane_cost(lanes)
-    if cost.objection:
+    if cost.objection and not edit.by_hand:
         raise NotFaster(cost.objection)
     if doubt := find_doubt(lanes):
-        raise Declined(doubt)
+        edit.may_differ(doubt)
     if _bypasses_a_result(lanes, edit):
         raise Declined("a result is both handed out and used in the loop, and would lose that gradient")
     require_one_backward(edit, (pack.ops for pack in lanes.packs))
     if (draw := random_op(lanes)) and not edit.allow_random:
-        raise Declined(f"`{draw.name}` would draw other random numbers; allow_random=True permits that")
+        edit.may_differ(f"`{draw.name}` would draw other random numbers", "; allow_random=True permits that")
     if not is_exact(lanes):
         edit.inexact()
     rewrite = _Rewrite(lanes, edit)
@@ -126,13 +126,16 @@ class _Rewrite:
         lanes, stacks = self.lanes, self.lanes.watched
         if not stacks:
             return None
+        if self.edit.by_hand:
+            require_all_used(self.edit, lanes.loose)
+            return None
         reordered = any(
             isinstance(column.form, Indexed) and column.form.rows not in (None, list(range(lanes.count)))
             for column in lanes.columns
         )
         one_to_one = all(len(column.items) == lanes.count for column in (*stacks, *lanes.loose_columns))
         if len(lanes.loose_columns) + len(lanes.joins) + len(lanes.stores) > 1 or reordered or not one_to_one:
-            raise Declined("a result that goes unused would give its weights zero gradients in place of None")
+            raise Declined(UNUSED_RESULT)
         *values, witness = self.edit.function(join_watched, *(list(column.items) for column in stacks))
         self.emitter.batches.update(zip(stacks, map(Batch, values), strict=True))
         return witness
@@ -144,7 +147,9 @@ class _Rewrite:
         if isinstance(source, Batch) and source.value.storage == base.storage:
             source = Batch(edit.call("clone", source.value))
         target = self.emitter.spread(group.target, base)
-        if target.is_grid:
+        # An assignment through two indices reads better than a copy that names their ranges.
+        is_indexed = edit.by_hand and len(target.indices) > 1 and group.update == "copy_"
+        if target.is_grid and not is_indexed:
             self._update(group.update, target, source)
         elif group.update == "copy_":
             self._scatter(group, target, source)
@@ -188,7 +193,7 @@ class _Rewrite:
             return
         if not isinstance(source, Batch):
             values = expand(edit, values, (len(group.lanes), *values.shape))
-        edit.call("add_.Tensor", target.view, edit.call("sum.dim_IntList", values, [0], dtype=values.dtype))
+        edit.call("add_.Tensor", target.view, summed(edit, values, 0))
 
     def _values(self, source: Batch | Value | float, target: Spread) -> Value:
         """The source in the target's dtype and on its device, as `index_put_` wants it."""

@@ -10,7 +10,9 @@ from torchtidy.graph.families import MATMULS
 from torchtidy.graph.ops import Op, Value
 
 from ...reuse.repeats import OutputsReached
+from ..lanes.numerics import all_reach_the_loss
 
+UNUSED_RESULT = "a result that goes unused would give its weights zero gradients in place of None"
 # These always save a tensor, so a second backward through one of them needs `retain_graph` in any case.
 _FREED_BY_BACKWARD = {
     *MATMULS,
@@ -35,3 +37,9 @@ def require_one_backward(edit: Editor, groups: Iterable[Sequence[Op]]) -> None:
         op.name in _FREED_BY_BACKWARD and not tied & ~outputs_of(op.outputs) for op in edit.graph.ops
     ):
         raise Declined("the results are returned apart, and each may get its own backward")
+
+
+def require_all_used(edit: Editor, results: Iterable[Value]) -> None:
+    """For stacked weights without `join_watched`: only a recording shows that each lane has a gradient."""
+    if not all_reach_the_loss(results):
+        edit.may_differ(UNUSED_RESULT)

@@ -1,5 +1,6 @@
 """Turns columns into tensors."""
 
+import ast
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -10,8 +11,9 @@ from torchtidy.fx.base import Declined
 from torchtidy.fx.editor import Editor
 from torchtidy.fx.emitting import cast, expand, on_device, reshape
 from torchtidy.fx.metadata import is_symbolic, leaves
-from torchtidy.graph.ops import Op, Size, Value
+from torchtidy.graph.ops import Op, Size, UnknownNumber, Value
 from torchtidy.graph.regions import maker_of
+from torchtidy.source.statements import statement_of
 
 from ..columns import (
     Indexed,
@@ -30,7 +32,7 @@ from . import (
 from .indexing import Spread, spread
 from .rules import Arguments, functional_name, rule_for
 from .runtime import Slot, Vmapped
-from .shapes import Batch, constant, in_every_lane, move_dim, stack
+from .shapes import Batch, constant, in_every_lane, move_dim, stack, summed
 
 
 class Emitter:
@@ -52,7 +54,7 @@ class Emitter:
         if isinstance(column.form, Shared):
             return column.first
         if isinstance(column.form, Numbers):
-            whole = isinstance(column.first, int) and not like.is_floating
+            whole = _is_whole(column.first) and not like.is_floating
             dtype = "int64" if whole else "float64" if like.dtype in ("float64", "complex128") else "float32"
             return Batch(constant(self.edit, list(column.items), dtype, like.device))
         return self.batches[column]
@@ -145,7 +147,9 @@ class Emitter:
             return reshape(self.edit, operand.value, (*leading, *operand.shape))
         if isinstance(operand, Value):
             return expand(self.edit, operand, (*leading, *operand.shape))
-        return operand * terms
+        if isinstance(operand, UnknownNumber) and terms > 1:
+            raise Declined("each iteration adds a number that was not recorded")
+        return operand if isinstance(operand, UnknownNumber) else operand * terms
 
     def _concatenate(self, join: Accumulation, parts: list[Value], lanes: tuple[int, ...]) -> Value:
         edit, dim = self.edit, len(lanes) + join.dim
@@ -161,15 +165,18 @@ class Emitter:
     def _sum(self, join: Accumulation, parts: list[Any], lanes: tuple[int, ...]) -> Value:
         edit, result = self.edit, join.ops[-1].output
         total: Value | None = None
-        offset = 0
+        offset, unknown = 0, list[tuple[UnknownNumber, bool]]()
         for part, group in zip(parts, join.groups, strict=True):
             negated = join.negated[group[0]]
+            if isinstance(part, UnknownNumber):
+                unknown += [] if _starts_a_builtin_sum(result) else [(part, negated)]
+                continue
             if not isinstance(part, Value):
                 offset += -part if negated else part
                 continue
             part = cast(edit, on_device(edit, part, result.device), result.dtype)
             if len(group) > 1:
-                part = edit.call("sum.dim_IntList", part, [len(lanes)], dtype=result.dtype)
+                part = summed(edit, part, len(lanes))
             if lanes:
                 own: tuple[Size, ...] = part.shape[1:]
                 part = reshape(edit, part, (*lanes, *[1] * (result.ndim - len(own)), *own))
@@ -178,4 +185,17 @@ class Emitter:
             else:
                 total = edit.call("sub.Tensor" if negated else "add.Tensor", total, part)
         assert total is not None
+        for number, negated in unknown:
+            total = edit.call("sub.Tensor" if negated else "add.Tensor", total, number)
         return edit.call("add.Tensor", total, offset) if offset else total
+
+
+def _is_whole(number: Any) -> bool:
+    return number.dtype == "int64" if isinstance(number, UnknownNumber) else isinstance(number, int)
+
+
+def _starts_a_builtin_sum(total: Value) -> bool:
+    """Whether the additions are those of `sum(terms)`, which starts from 0."""
+    statement = statement_of(total.producer.site) if total.producer else None
+    calls = statement.calls("sum") if statement else []
+    return any(isinstance(call.func, ast.Name) and len(call.args) + len(call.keywords) == 1 for call in calls)

@@ -43,7 +43,8 @@ class Spread:
         def copied(index: Value) -> Value:
             """The loop read plain numbers. Backward keeps this tensor, so nobody else may change it."""
             moved = cast(edit, on_device(edit, reshape(edit, index, index.shape[:1]), device), "int64")
-            return edit.call("clone", moved) if moved.storage == index.storage else moved
+            may_change = not edit.by_hand or edit.graph.writers(index, index.producer)
+            return edit.call("clone", moved) if moved.storage == index.storage and may_change else moved
 
         return [
             constant(edit, index, "int64", device) if isinstance(index, list) else copied(index)
@@ -104,6 +105,8 @@ def _cut_many(edit: Editor, view: Value, dim: int, axes: Sequence[Axis]) -> tupl
     else:
         raise Declined("where the pieces lie depends on a dynamic size")
     count = max(positions) + 1
+    if length is None and edit.by_hand and _needs_an_index(positions, view.shape[dim]):
+        return view, starts
     if length is None:
         return _slice(edit, view, dim, Axis(low, count, pitch)), positions
     if step == 1 and pitch == length:
@@ -115,6 +118,11 @@ def _cut_many(edit: Editor, view: Value, dim: int, axes: Sequence[Axis]) -> tupl
     )
     windows = permute(edit, windows, [*range(dim + 1), view.ndim, *range(dim + 1, view.ndim)])
     return _slice(edit, windows, dim + 1, Axis(0, length, step)), positions
+
+
+def _needs_an_index(positions: list[int], size: Size) -> bool:
+    """Whether the lanes neither take their pieces in order nor go over the whole dim."""
+    return positions != list(range(len(positions))) and len(set(positions)) != size
 
 
 def _slice(edit: Editor, view: Value, dim: int, axis: Axis) -> Value:

@@ -1,12 +1,12 @@
 """Rules for the ops that layers are made of, where the way to batch them decides the speed."""
 
 from math import prod
+from string import ascii_letters
 
 from torchtidy.fx.editor import Editor
 from torchtidy.fx.emitting import cast, reshape
 from torchtidy.graph.ops import Op, Size, Value
 
-from ..lanes.calls import batched_equation
 from .rules import Arguments, Result, call, lane_count, only_first, rule
 from .shapes import Batch, aligned, in_every_lane, move_dim
 
@@ -64,9 +64,19 @@ def _outer(edit: Editor, op: Op, args: Arguments) -> Result:
 
 @rule("einsum")
 def _einsum(edit: Editor, op: Op, args: Arguments) -> Result:
-    equation = batched_equation(args["equation"], [isinstance(given, Batch) for given in args["tensors"]])
+    equation = _batched_equation(args["equation"], [isinstance(given, Batch) for given in args["tensors"]])
     tensors = [given.value if isinstance(given, Batch) else given for given in args["tensors"]]
     return None if equation is None else edit.repeat(op, equation=equation, tensors=tensors)
+
+
+def _batched_equation(equation: str, batched: list[bool]) -> str | None:
+    """An einsum's equation with a letter for the lanes, on the result and on the operands that have them."""
+    operands, arrow, result = equation.replace(" ", "").partition("->")
+    lane = next((letter for letter in "n" + ascii_letters if letter not in operands), None)
+    if not arrow or lane is None:
+        return None
+    terms = (lane * has_lanes + term for term, has_lanes in zip(operands.split(","), batched, strict=True))
+    return f"{','.join(terms)}->{lane}{result}"
 
 
 def _product(edit: Editor, left: Batch | Value, right: Batch | Value) -> Value:

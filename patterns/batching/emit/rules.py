@@ -117,7 +117,7 @@ def _promoted(op: Op, args: Arguments) -> str | None:
     return str(torch.result_type(first, second)).removeprefix("torch.")
 
 
-@rule(*CASTS, "alias", "clone", "contiguous", "detach", "ones_like", "zeros_like", "full_like")
+@rule(*CASTS, "alias", "clone", "contiguous", "detach", "ones_like", "zeros_like", "full_like", "lift_fresh")
 def _unary(edit: Editor, op: Op, args: Arguments) -> Result:
     if op.args.get("memory_format") not in (None, "preserve_format", "contiguous_format"):
         return None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+from torchtidy.fx.call_text import Text, call_text
 from torchtidy.fx.calls import call_for
 
 
@@ -32,6 +33,15 @@ class Vmapped:
 
     def __call__(self, *operands: Any) -> Any:
         return self._run(*operands)
+
+    def as_python(self, operands: Sequence[Text]) -> str:
+        names = [Text(f"arg{position}") for position in range(len(operands))]
+        args = map_aggregate(self.args, lambda leaf: names[leaf.position] if isinstance(leaf, Slot) else leaf)
+        body = (
+            f"lambda {', '.join(name.source for name in names)}: {call_text(self.name, self.overload, args)}"
+        )
+        mapped = f"torch.vmap({body}, {self.in_dims}, randomness='different')"
+        return f"{mapped}({', '.join(map(repr, operands))})"
 
     def _one_lane(self, *operands: Any) -> Any:
         args = map_aggregate(

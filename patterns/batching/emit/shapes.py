@@ -34,9 +34,15 @@ def move_dim(edit: Editor, value: Value, source: int, destination: int) -> Value
 
 def stack(edit: Editor, values: Sequence[Value]) -> Value:
     """Through `cat` and a view, whose backward gives each weight a dense gradient to keep uncopied."""
-    if not values[0].ndim or not values[0].is_parameter:
+    if edit.by_hand or not values[0].ndim or not values[0].is_parameter:
         return edit.call("stack", list(values))
     return reshape(edit, edit.call("cat", list(values)), (len(values), *values[0].shape))
+
+
+def summed(edit: Editor, value: Value, dim: int) -> Value:
+    """In the value's own dtype, which `sum` would widen for integers and under autocast."""
+    is_kept = value.dtype in ("float32", "float64", "int64")
+    return edit.call("sum.dim_IntList", value, [dim], dtype=None if is_kept else value.dtype)
 
 
 def aligned(edit: Editor, batch: Batch, rank: int) -> Value:

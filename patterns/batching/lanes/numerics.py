@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torchtidy.graph.families import CASTS, JOINS, MATMULS, RESHAPES
 from torchtidy.graph.ops import Op, Value
@@ -27,6 +27,7 @@ _TAME = {
     *("addmm", "conv1d", "conv2d", "conv3d", "dot", "dropout", "layer_norm", "linear", "mean", "mv", "sum"),
     *("cos", "elu", "gelu", "leaky_relu", "sigmoid", "silu", "sin", "softplus", "tanh"),
 }
+_SHARE_OUT_TIES = ("median", "nanmedian")
 
 
 def random_op(lanes: Lanes) -> Op | None:
@@ -51,11 +52,18 @@ def find_doubt(lanes: Lanes) -> str | None:
         return UNDER_AUTOCAST
     if any(total.dtype in HALF_PRECISION for total in (*_totals(lanes), *_summed_gradients(lanes))):
         return "a sum in half precision depends too much on its order"
-    if any(value.requires_grad for value in lanes.loose):
+    if any(op.name in _SHARE_OUT_TIES and op.overload == "default" and op.output.requires_grad for op in ops):
+        return "a median of a whole tensor shares its gradient among ties, and one along a dim does not"
+    if not all_reach_the_loss(lanes.loose):
         wild = next((op for op in ops if op.output.requires_grad and kind(op) not in _TAME), None)
         if wild is not None:
             return f"the results are used one by one, and `{wild.name}` could spread NaN from an unused one"
     return None
+
+
+def all_reach_the_loss(results: Iterable[Value]) -> bool:
+    """Whether a recorded backward pass came through each result that takes a gradient."""
+    return all(value.producer and value.producer.backward for value in results if value.requires_grad)
 
 
 def _has_half(op: Op) -> bool:

@@ -29,7 +29,7 @@ def test_activations():
     calls = {"gelu_tanh": 'F.gelu(x, approximate="tanh")', "gelu": "F.gelu(x)", "silu": "F.silu(x)"}
     names, fns = zip(*((name, fn) for name, fns in spellings.ACTIVATIONS.items() for fn in fns), strict=True)
     fixes = advice(fns, lambda: tensors((2, 4, 8)))
-    assert [[fix.removesuffix(" * other") for fix in each] for each in fixes] == [
+    assert [[fix.removesuffix(" * x.cos()") for fix in each] for each in fixes] == [
         [f"y = {calls[n]}"] for n in names
     ]
 
@@ -38,7 +38,7 @@ def test_the_advice_for_a_norm_computes_the_same():
     fns = [*spellings.LAYER_NORMS[:5], *(lambda x, w, b, fn=fn: fn(x, w) for fn in spellings.RMS_NORMS)]
     x, weight, bias = tensors((2, 4, 8), 8, 8)
     for fn, (fix,) in zip(fns, advice(fns, lambda: tensors((2, 4, 8), 8, 8)), strict=True):
-        names = {"F": F, "x": x, "weight": weight, "bias": bias}
+        names = {"F": F, "x": x, "w": weight, "b": bias}
         exec(fix, names)
         torch.testing.assert_close(names["y"], fn(x, weight, bias))
 

@@ -1,18 +1,18 @@
-"""The `split-cat` pass."""
+"""Takes the result of a join, or the pieces that are cut from one, from the tensors behind them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING
 
-from torchtidy.fx.base import Case, Declined, Pass
+from torchtidy.fx.base import Declined
 from torchtidy.graph.families import TRANSPOSES
 from torchtidy.graph.layout import is_contiguous, same_strides
-from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.graph.ops import Op, Value
 from torchtidy.graph.regions import sole_reader
-from torchtidy.graph.views import View
+from torchtidy.graph.view_calls import calls_for
+from torchtidy.graph.views import View, Views
 
 from .cost import is_slow_to_read, may_lose
 from .emit import by_base, cut_once, joined, reshaped, take
@@ -20,68 +20,26 @@ from .matcher import (
     Recut,
     Rejoined,
     Unjoined,
-    find_recut,
-    find_rejoined,
-    find_unjoined,
 )
 from .view_gradients import addends, gradient_sources
 
 if TYPE_CHECKING:
     from torchtidy.fx.editor import Editor
 
+_FEW_SLICES = 3
 
-class SplitCatPass(Pass[Rejoined | Unjoined | Recut]):
-    """Reads each piece as a view of the tensor that it came from, and merges the views that are neighbours.
 
-    ## Rewrites
-
-    - Pieces from `split`, `chunk`, `tensor_split`, `unbind`, `narrow` or indexing that a `cat` or `stack`
-      puts side by side become one view. They may be reshaped or transposed on the way, joined on another dim,
-      and mixed with other tensors. If that view is the whole join, the join goes.
-    - Many separate slices that go into one join, in any order, become one split.
-    - Pieces cut from a join, along its dim, are taken from the tensors that went in.
-    - A split of a split becomes one split, a split into one piece goes, and pieces of size 1 that are all
-      squeezed become an `unbind`.
-
-    A result is still copied, once, where a caller or an in-place op could tell a view from a copy. Values
-    keep their bits, but where three or more gradients meet in one element, their order can change.
-
-    ## Declines
-
-    - A piece or its base is changed in place between the split and the join.
-    - A piece that the gradient would bypass is hooked, outlives a graph break, or is both returned and used.
-    - The split and the join run under different grad or autocast modes.
-    - A join that is cut up again converts its inputs to another dtype.
-    - The rewrite may copy more bytes than the original, and does not measure faster.
-    """
-
-    name = "split-cat"
-    order = 40
-    safety = "close"
-
-    def find(self, graph: Graph) -> Iterable[Rejoined | Unjoined | Recut]:
-        return [*find_unjoined(graph), *find_rejoined(graph), *find_recut(graph)]
-
-    def apply(self, match: Rejoined | Unjoined | Recut, edit: Editor) -> None:
-        if match.obstacle:
-            raise Declined(match.obstacle)
-        if isinstance(match, Rejoined):
-            _merge(match, edit)
-        elif isinstance(match, Unjoined):
-            _bypass(match, edit)
-        else:
-            _recut(match, edit)
-        if may_lose(edit):
-            edit.require_faster()
-
-    def cases(self) -> list[Case]:
-        return [
-            Case("8 pieces of 32×16, round trip", partial(_round_trip, width=16), ((32, 128),)),
-            Case("96 pieces of 512×16, stacked", partial(_stacked, width=16), ((512, 1536),)),
-            Case("62 of 64 pieces of 256×32, and another tensor", _among_others, ((256, 2048), (256, 64))),
-            Case("3 tensors of 1024×512, joined and split", _joined_and_split, ((1024, 512),) * 3),
-            Case("64 pieces of 2048×64, inference", partial(_round_trip, width=64), ((2048, 4096),), False),
-        ]
+def rewrite(match: Rejoined | Unjoined | Recut, edit: Editor) -> None:
+    if match.obstacle:
+        raise Declined(match.obstacle)
+    if isinstance(match, Rejoined):
+        (_merge_by_hand if edit.by_hand else _merge)(match, edit)
+    elif isinstance(match, Unjoined):
+        _bypass(match, edit)
+    else:
+        _recut(match, edit)
+    if may_lose(edit):
+        edit.require_faster()
 
 
 def _merge(match: Rejoined, edit: Editor) -> None:
@@ -106,6 +64,34 @@ def _merge(match: Rejoined, edit: Editor) -> None:
         edit.note(f"{len(wanted)} slices became one split")
     else:
         edit.note(f"{before} joined piece{'s' * (before > 1)} became {after}")
+
+
+def _merge_by_hand(match: Rejoined, edit: Editor) -> None:
+    """Each join reads its views straight from their base. The splits stay for whatever else reads them."""
+    bases = {run.view.base for runs in match.runs.values() for run in runs if run.view}
+    if any(base.requires_grad and addends(base, match.merged) > 2 for base in bases):
+        edit.inexact()
+    views = Views()
+    for join, runs in sorted(match.runs.items(), key=lambda item: item[0].op.index):
+        edit.before(join.op)
+        wanted = {at: run.view for at, run in enumerate(runs) if run.view}
+        if len(wanted) > _FEW_SLICES:
+            wanted = {
+                at: view for each in by_base(wanted).values() for at, view in cut_once(edit, each).items()
+            }
+        for at, run in enumerate(runs):
+            known = (view for base, view in views.of(run.parts[0]).items() if base in bases)
+            if at not in wanted and (view := next(known, None)) and calls_for(view) is not None:
+                wanted[at] = view
+        new = joined(
+            edit,
+            join,
+            [take(edit, wanted[at]) if at in wanted else run.parts[0] for at, run in enumerate(runs)],
+        )
+        old = join.op.output
+        edit.replace(
+            old, edit.call("contiguous", new) if is_contiguous(old) and not is_contiguous(new) else new
+        )
 
 
 def _recut(match: Recut, edit: Editor) -> None:
@@ -174,7 +160,9 @@ def _bypass(match: Unjoined, edit: Editor) -> None:
     is_tied = False
     if join.op.output.requires_grad:
         edit.inexact()
-        if is_tied := _gradients_would_differ(match, edit):
+        if edit.by_hand:
+            _require_same_gradients(match, edit)
+        elif is_tied := _gradients_would_differ(match, edit):
             from .runtime import together
 
             sources = dict(zip(sources, edit.function(together, *sources), strict=True))
@@ -204,6 +192,16 @@ def _bypass(match: Unjoined, edit: Editor) -> None:
     edit.note(f"what is cut from a {join.op.name} of {len(join.parts)} now comes from its inputs")
 
 
+def _require_same_gradients(match: Unjoined, edit: Editor) -> None:
+    """Without `together`, it takes a recorded backward pass that came to every part by a piece of its own."""
+    used = [portion for piece, (_, portion) in match.pieces.items() if any(op.backward for op in piece.users)]
+    reached = {view.base for portion in used for view in portion.views}
+    if match.join.op.backward and any(
+        part.requires_grad and part not in reached for part in match.join.parts
+    ):
+        edit.may_differ("a tensor whose piece goes unused would get None for its gradient, in place of zeros")
+
+
 def _gradients_would_differ(match: Unjoined, edit: Editor) -> bool:
     """Through a join, every input gets a gradient once any piece does. Without it, one could get None."""
     if not all(part.requires_grad for part in match.join.parts):
@@ -215,29 +213,3 @@ def _gradients_would_differ(match: Unjoined, edit: Editor) -> bool:
             reached[view.base] |= sources[piece]
     # A replayed subgraph returns nothing to a caller: its outputs lead on to one loss.
     return len({reached[part] if edit.returned else bool(reached[part]) for part in match.join.parts}) > 1
-
-
-def _round_trip(x: Any, *, width: int) -> Any:
-    import torch
-
-    return torch.cat(x.split(width, dim=1), dim=1).sum(1)
-
-
-def _stacked(x: Any, *, width: int) -> Any:
-    import torch
-
-    return torch.stack(x.split(width, dim=1), dim=1).sum(1)
-
-
-def _among_others(x: Any, other: Any) -> Any:
-    import torch
-
-    pieces = x.split(32, dim=1)
-    return torch.cat([*pieces[:30], other, *pieces[32:]], dim=1)
-
-
-def _joined_and_split(*tensors: Any) -> Any:
-    import torch
-
-    first, second, third = torch.cat(tensors, dim=1).chunk(3, dim=1)
-    return first + second - third
