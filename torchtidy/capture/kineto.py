@@ -25,13 +25,15 @@ _TAIL_BYTES = 1 << 16  # which hold the last key of a whole trace
 
 
 class KinetoSession:
-    def __init__(self) -> None:
+    def __init__(self, *, with_memory: bool = False) -> None:
         # Profiling a device that is not yet in use would initialise it, perhaps the wrong one, before a fork.
         self.device = active_device()
         kind = getattr(ProfilerActivity, self.device.type.upper(), None) if self.device else None
         activities = {ProfilerActivity.CPU, kind or ProfilerActivity.CPU}
         # With shapes on, the profiler also keeps the addresses of tensors from being used again.
-        self._profiler = torch.profiler.profile(activities=activities, record_shapes=True)
+        self._profiler = torch.profiler.profile(
+            activities=activities, record_shapes=True, profile_memory=with_memory
+        )
         self.sampler = Sampler()
         self._step_starts: dict[str, int] = {}  # on the sampler's clock, by the name in the trace
         self._step: Any = None

@@ -48,6 +48,7 @@ def run_of(session: Session, source: str) -> Run:
     ):
         run.warnings.append("A debugger took over during a recorded step, so some source lines may be wrong.")
     run.warnings += session.warnings
+    run.out_of_memory = session.out_of_memory
     _add_loop(run, session)
     return run
 
@@ -115,10 +116,15 @@ def _read_best(windows: Sequence[Window], run: Run, *, is_long_step: bool) -> No
     best, best_likeness = None, -1.0
     for window in ranked:
         if window.recorder is not None and best_likeness < _ALIKE:
-            recording = window.recorder.read(run.trace if window is traced else window.kineto.read())
+            own_trace = run.trace if window is traced else window.kineto.read()
+            recording = window.recorder.read(own_trace)
             likeness = tie(recording, run.trace)
             if likeness > best_likeness:
                 best, best_likeness, run.graph = window, likeness, recording.graph
+                others = [each.memory for each in windows if each.memory and not each.is_superseded]
+                is_whole = not (window.cut_off or window.is_superseded)
+                if window.memory is not None:
+                    run.memory = window.memory.record(own_trace, recording, others, is_whole=is_whole)
     if (device := traced.kineto.device) and device.type == "cuda" and unseen_device(run):
         run.warnings.append(_lost_device_warning(device))
         run.incomplete = f"the profiler recorded no kernel of {device}"

@@ -14,12 +14,14 @@ from torchtidy import compat
 from torchtidy.capture import limits
 from torchtidy.capture.clock import Moment, is_capturing_graph
 from torchtidy.capture.loops import Block, running_loops
+from torchtidy.capture.out_of_memory import out_of_memory
 from torchtidy.capture.rank import current_rank
 from torchtidy.capture.recurring import LoopClock, Recurrence
 from torchtidy.capture.schedule import SCHEDULE, Action, Schedule
 from torchtidy.capture.signals import pass_on_if_the_users
 from torchtidy.capture.steps import Signal, StepDetector
 from torchtidy.errors import TorchtidyError, one_line
+from torchtidy.model.memory import OutOfMemory
 
 # What happens to a long step that recurs, the next two times that it comes.
 _LONG_STEPS = (Action.RECORD, Action.PROFILE)
@@ -54,6 +56,7 @@ class Session:
         self.work_before_s = 0.0  # before the first step, in a loop around the steps' own: a rollout, say
         self.skip = skip
         self.was_interrupted = False
+        self.out_of_memory: OutOfMemory | None = None
         self.threads = torch.get_num_threads()
         self.rank = current_rank()
         self.entered = self.left = Moment()
@@ -125,6 +128,8 @@ class Session:
                 self.left = Moment()
                 for schedule in self.schedules:
                     schedule.detach()
+                if interrupted:
+                    self.out_of_memory = out_of_memory(sys.exc_info()[1])
             except Exception as error:
                 self._fail(error)
 

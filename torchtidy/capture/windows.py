@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from torchtidy import compat
+from torchtidy.capture.census import KINDS_ON_HEAP
 from torchtidy.capture.foreign import is_collecting
 from torchtidy.capture.heap import instances_of
 from torchtidy.capture.kineto import KinetoSession
+from torchtidy.capture.memory import MemoryWatch
 from torchtidy.capture.observer import CannotObserve, Observer
 from torchtidy.capture.patches import wrapped
 from torchtidy.capture.quiet import filtered_stderr
@@ -34,6 +36,7 @@ class Window:
     is_superseded: bool = False  # its steps were marked by a weaker signal than the last
     steps: int = 0  # whole ones
     cut_off: str | None = None  # why
+    memory: MemoryWatch | None = None
 
 
 class Windows:
@@ -74,18 +77,21 @@ class Windows:
         # A compiled call's range cannot be ended early, and would write to the last window's freed events.
         if not self.may_profile or self._ended_in_compiled_call:
             return
-        found = instances_of(torch.Tensor, torch.profiler.profile) if record else []
+        found = instances_of(*KINDS_ON_HEAP, torch.profiler.profile) if record else []
         profilers = [each for each in found if issubclass(type(each), torch.profiler.profile)]
         if compat.is_profiler_enabled() or any(map(is_collecting, profilers)):
             self.stand_back()
             return
         self.export()
-        window = self.current = Window(KinetoSession(), None, is_entry=step == 0)
+        window = self.current = Window(
+            KinetoSession(with_memory=record and self._may_record), None, is_entry=step == 0
+        )
         with filtered_stderr():
             if record and self._may_record:
                 self._prepare_recorder(
                     window, [each for each in found if issubclass(type(each), torch.Tensor)]
                 )
+            window.memory = MemoryWatch(step, found) if window.recorder else None
             self._is_starting = True
             try:
                 window.kineto.start()
@@ -94,6 +100,8 @@ class Windows:
         # The recorder's trace function would run in the signal's handler, and the handler in it.
         window.kineto.sampler.start(use_signal=not record)
         window.kineto.begin_step(step)
+        if window.memory is not None:
+            window.memory.start()
         if window.recorder is not None:
             window.recorder.start()
 
@@ -108,11 +116,15 @@ class Windows:
         if window is None:
             return
         with filtered_stderr(), ExitStack() as stopping:
+            if window.memory is not None:
+                stopping.callback(window.memory.stop)
             stopping.callback(window.kineto.stop, is_last=is_last)
             stopping.callback(self._before_stopping)
             if window.recorder is not None:
                 stopping.callback(window.recorder.stop)
         self._ended_in_compiled_call = not window.cut_off and is_in_compiled_call(sys._getframe())
+        if window.memory and window.recorder and not window.cut_off:
+            window.memory.look_again([])
         candidates = [*self.kept, window]
         if window.steps and not window.is_entry:
             self.kept = [kept for kept in self.kept if not (kept.is_superseded or kept.is_entry)]

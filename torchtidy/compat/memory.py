@@ -20,7 +20,8 @@ def node_sequence(node: Any) -> int:
 
 def saved_by(node: Any) -> Iterator[torch.Tensor]:
     """The tensors that a node still holds, as they are stored: no hook runs and nothing is recomputed."""
-    for name in _saved_fields(type(node)):
+    kind: Any = type(node)
+    for name in _saved_fields(kind):
         with suppress(RuntimeError):  # a list of them, once backward has freed it
             saved = getattr(node, name)
             for each in saved if isinstance(saved, tuple) else (saved,):

@@ -71,7 +71,7 @@ def _lines(run: Run, rows: list[LineCost]) -> list[LineCost]:
         if (place < _MOST_LINES and (row.time_s or row.host_s or row.device_s or row.ops))
         or (row.inclusive_s >= least_s and not is_library(row.file or ""))
     ]
-    return [replace(row, source=_source(row.file or "", row.line or 0)) for row in kept]
+    return [replace(row, source=line_text(row.file or "", row.line or 0)) for row in kept]
 
 
 def _modules(run: Run) -> list[ModuleCost]:
@@ -98,11 +98,11 @@ def _workers(run: Run) -> list[WorkerLine]:
             seconds[frame] += took_s
     total = sum(seconds.values())
     return [
-        WorkerLine(**frame._asdict(), share=took_s / total, source=_source(frame.file, frame.line))
+        WorkerLine(**frame._asdict(), share=took_s / total, source=line_text(frame.file, frame.line))
         for frame, took_s in sorted(seconds.items(), key=lambda item: -item[1])[:_MOST_WORKER_LINES]
         if took_s
     ]
 
 
-def _source(file: str, line: int) -> str:
+def line_text(file: str, line: int) -> str:
     return "".join(source_lines(file)[max(line - 1, 0) : line]).strip()[:_LONGEST_SOURCE]

@@ -52,6 +52,7 @@ class Finding(Struct, kw_only=True):
     cost_s: float = 0.0  # what the matched work takes, backward included
     saving_s: float = 0.0
     saving_range_s: tuple[float, float] | None = None
+    saving_bytes: int | None = None  # at the peak of memory
     speedup: float = 1.0
     estimate: EstimateKind = "upper-bound"
     basis: str = ""  # how the saving was reached
@@ -67,6 +68,9 @@ class Finding(Struct, kw_only=True):
 
     spans: list[tuple[float, float]] = []  # where it lies in the report's step view: start and length
     ranks: list[int] = []
+
+    def is_minor(self, least_s: float) -> bool:
+        return self.saving_s < least_s and not self.saving_bytes
 
 
 class Skipped(Struct, frozen=True):

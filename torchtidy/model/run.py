@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torchtidy.graph.ops import Graph, Op
     from torchtidy.model.facts import Facts
     from torchtidy.model.loop import Loop
+    from torchtidy.model.memory import MemoryRecord, OutOfMemory
     from torchtidy.model.origin import Origin
     from torchtidy.model.samples import Samples
     from torchtidy.source.edits import Edit, NoEdit
@@ -45,6 +46,8 @@ class Run:
     recurring: Run | None = None  # the long step that comes once in `loop.period`
     # For each finding, by its pattern, file and line.
     edits: dict[tuple[str, str | None, int | None], Edit | NoEdit] = field(default_factory=dict, repr=False)
+    memory: MemoryRecord | None = None
+    out_of_memory: OutOfMemory | None = None  # where that ended the run
     _memo: dict[Callable[[Run], Any], Any] = field(default_factory=dict, repr=False)
 
     @property

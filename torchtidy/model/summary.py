@@ -7,6 +7,7 @@ from msgspec import Struct
 from torchtidy.model.finding import Finding, Skipped
 from torchtidy.model.fix import Fix
 from torchtidy.model.loop import Loop
+from torchtidy.model.memory import Memory
 from torchtidy.model.profile import StepProfile
 
 Bound = Literal[
@@ -93,6 +94,7 @@ class Summary(Struct, kw_only=True):
     breakdown: Breakdown | None = None
     step_view: StepView | None = None
     profile: StepProfile | None = None
+    memory: Memory | None = None
     fix: Fix | None = None  # from `torchtidy fix`
     patterns_checked: int | None = None
     incomplete: str | None = None  # why not all was checked. No gate passes on such a report

@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from torchtidy.estimate.ranking import LARGEST_SHARE, keep_within_step
 from torchtidy.model.finding import Finding
+from torchtidy.model.memory import Memory
 from torchtidy.model.profile import ModuleCost, StepProfile
 from torchtidy.model.summary import Breakdown, Summary
 from torchtidy.pipeline.summarize import Outcome
@@ -25,8 +26,8 @@ def averaged(ordinary: Outcome, long: Summary, period: int, threshold: float) ->
     findings = _findings(plain, long, period)
     for finding in findings:
         keep_within_step(finding, step_s)
-    findings.sort(key=lambda finding: -finding.saving_s)
-    major = [finding for finding in findings if finding.saving_s >= threshold * step_s]
+    findings.sort(key=lambda finding: (finding.is_minor(threshold * step_s), -finding.saving_s))
+    major = [finding for finding in findings if not finding.is_minor(threshold * step_s)]
     total_s = (1 - weight) * plain.total_saving_s + weight * long.total_saving_s
     savings = [finding.saving_s for finding in major]
     summary = replace(
@@ -37,6 +38,7 @@ def averaged(ordinary: Outcome, long: Summary, period: int, threshold: float) ->
         total_saving_s=min(max([total_s, *savings]), sum(savings), LARGEST_SHARE * step_s),
         breakdown=_breakdown(plain, long, period),
         profile=plain.profile and long.profile and _profile(plain.profile, long.profile, weight),
+        memory=_higher_peak(plain.memory, long.memory),
         loop=plain.loop and replace(plain.loop, recurring_s=step_s - plain.step_time_s),
         incomplete=plain.incomplete or long.incomplete,
         warnings=[
@@ -47,6 +49,12 @@ def averaged(ordinary: Outcome, long: Summary, period: int, threshold: float) ->
     )
     rows = dict(zip(map(_place, plain.findings + plain.minor), ordinary.rows, strict=True))
     return Outcome(summary, [rows.get(_place(finding), []) for finding in findings])
+
+
+def _higher_peak(plain: Memory | None, long: Memory | None) -> Memory | None:
+    if plain is None or long is None or plain.out_of_memory or plain.peak_bytes >= long.peak_bytes:
+        return plain
+    return replace(long, growth_bytes=plain.growth_bytes, growth_lines=plain.growth_lines)
 
 
 def _is_new(warning: str, plain: Summary) -> bool:

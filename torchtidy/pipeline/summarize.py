@@ -8,6 +8,7 @@ from typing import TypeVar
 from torchtidy.costs import timeline
 from torchtidy.costs.breakdown import Waste, breakdown
 from torchtidy.costs.device import ABOUT_KERNELS
+from torchtidy.costs.memory import step_memory
 from torchtidy.costs.tables import step_profile
 from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.errors import one_line
@@ -48,7 +49,9 @@ def conclude(
     view = _or_warning("timeline", timeline.step_view, checked)
     ranked = [(cause, finding_of(cause, estimate, view)) for cause, estimate in estimates.items()]
     ranked.sort(key=lambda pair: (-pair[1].saving_s, pair[1].pattern, pair[1].file or "", pair[1].line or 0))
-    major = [pair for pair in ranked if pair[1].saving_s >= settings.threshold * run.step_time_s]
+    least_s = settings.threshold * run.step_time_s
+    ranked.sort(key=lambda pair: pair[1].is_minor(least_s))
+    major = [pair for pair in ranked if not pair[1].is_minor(least_s)]
     for cause, finding in ranked[: len(major) + _MINOR_PATCHES]:
         add_patch(finding, cause)
     summary = Summary(
@@ -63,6 +66,7 @@ def conclude(
         device=_device_name(run),
         breakdown=_or_warning("breakdown of the step", partial(breakdown, waste=_waste(major, run)), checked),
         profile=_or_warning("profile", step_profile, checked),
+        memory=_or_warning("use of memory", step_memory, checked),
         patterns_checked=len(checked.matches),
         loop=run.loop,
         step_view=view,

@@ -10,7 +10,8 @@ from markupsafe import Markup
 
 from torchtidy import __version__
 from torchtidy.model.summary import Summary
-from torchtidy.report import catalog, fix_text, html_text, profile_tables, wording
+from torchtidy.report import catalog, fix_text, html_text, memory, profile_tables, wording
+from torchtidy.units import size
 
 # These keep the file small whatever the run. The JSON report has everything.
 _MOST_FINDINGS = 60
@@ -67,11 +68,14 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: wording.printable(value) if type(value) is str else value,
     )
-    environment.globals.update(wording=wording, fix_text=fix_text, catalog=catalog, anchor=catalog.anchor)
+    environment.globals.update(
+        wording=wording, memory_section=memory, fix_text=fix_text, catalog=catalog, anchor=catalog.anchor
+    )
     environment.filters.update(
         diff=html_text.diff,
         duration=wording.duration,
         percent=wording.percent,
+        size=size,
         times=wording.times,
         counted=wording.counted,
         css_percent=html_text.css_percent,

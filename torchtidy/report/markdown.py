@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchtidy.model.finding import Finding
 from torchtidy.model.fix import Fix
 from torchtidy.model.summary import Summary
-from torchtidy.report import catalog, fix_text, profile_tables, wording
+from torchtidy.report import catalog, fix_text, memory, profile_tables, wording
 from torchtidy.report.catalog import PassEntry, anchor
 from torchtidy.report.markdown_text import block, code, folded, manual, table, text
 
@@ -38,6 +38,7 @@ def _blocks(summary: Summary, in_full: list[Finding]) -> Iterator[str]:
     for number, finding in enumerate(in_full, 1):
         yield from _finding(number, finding, summary, passes)
     yield from _profile(summary)
+    yield from _memory(summary)
     yield from _folded_sections(summary)
     yield from _reference(summary, in_full, passes)
 
@@ -122,12 +123,27 @@ def _profile(summary: Summary) -> Iterator[str]:
     for place, costs in enumerate(profile_tables.tables(summary, _PROFILE_ROWS)):
         if place == 0:
             yield f"### Profile {wording.shown_rank(summary)}".rstrip()
-        rows = [(_profile_cell(row), *row.figures) for row in costs.rows]
-        rows += [(costs.rest.name, *costs.rest.figures)] if costs.rest else []
-        headers = [*map(str.capitalize, (costs.subject, *costs.headers))]
-        yield folded(
-            costs.title, costs.about, table(rows, headers, right=range(1, len(headers))), is_open=place == 0
+        yield _folded_table(costs, is_open=place == 0)
+
+
+def _memory(summary: Summary) -> Iterator[str]:
+    if summary.memory:
+        failure = summary.memory.out_of_memory
+        yield f"### Memory {wording.shown_rank(summary)}".rstrip()
+        yield text(
+            f"{memory.overview(summary.memory)} {wording.sentence(failure) if failure else ''}".rstrip()
         )
+        for held in memory.tables(summary.memory, _PROFILE_ROWS):
+            yield _folded_table(held, is_open=bool(failure))
+
+
+def _folded_table(costs: profile_tables.Table, *, is_open: bool) -> str:
+    rows = [(_profile_cell(row), *row.figures) for row in costs.rows]
+    rows += [(costs.rest.name, *costs.rest.figures)] if costs.rest else []
+    headers = [*map(str.capitalize, (costs.subject, *costs.headers))]
+    return folded(
+        costs.title, text(costs.about), table(rows, headers, right=range(1, len(headers))), is_open=is_open
+    )
 
 
 def _profile_cell(row: profile_tables.Row) -> str:

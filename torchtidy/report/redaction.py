@@ -9,6 +9,7 @@ import msgspec
 
 from torchtidy.model.finding import Finding
 from torchtidy.model.fix import Fix
+from torchtidy.model.memory import Memory
 from torchtidy.model.profile import StepProfile
 from torchtidy.model.summary import Summary
 from torchtidy.report import stored
@@ -31,6 +32,7 @@ def redact(summary: Summary) -> Summary:
         manuals={},
         fix=summary.fix and _without_patches(summary.fix),
         profile=summary.profile and _without_lines_text(summary.profile),
+        memory=summary.memory and _without_memory_text(summary.memory),
     )
     # Every string is scrubbed, whatever its field, so that a field added later cannot leak.
     redacted = msgspec.convert(_map_strings(stored.to_dict(bare), scrub), Summary)
@@ -42,6 +44,8 @@ def path_scrubber(summary: Summary) -> Callable[[str], str]:
     """Cuts each absolute path in a text down to what follows the working directory, or to its last part."""
     files = {summary.source}
     files |= {file for it in summary.findings + summary.minor for file in (it.file, it.user_file) if file}
+    if memory := summary.memory:
+        files |= {it.file for it in memory.lines + memory.growth_lines if it.file}
     if profile := summary.profile:
         files |= {file for it in profile.lines for file in (it.file, it.user_file) if file}
         files |= {it.file for it in profile.workers}
@@ -94,6 +98,14 @@ def _without_patches(fix: Fix) -> Fix:
         for it in fix.changes
     ]
     return msgspec.structs.replace(fix, patch=None, changes=changes, notes=[])
+
+
+def _without_memory_text(memory: Memory) -> Memory:
+    lines, growth_lines = (
+        [msgspec.structs.replace(row, source="") for row in rows]
+        for rows in (memory.lines, memory.growth_lines)
+    )
+    return msgspec.structs.replace(memory, lines=lines, growth_lines=growth_lines)
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

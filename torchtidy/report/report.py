@@ -15,6 +15,7 @@ import msgspec
 from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable, write_atomically
 from torchtidy.model.finding import Finding, Skipped
+from torchtidy.model.memory import MemoryLine
 from torchtidy.model.profile import LineCost, ModuleCost, OpCost, WorkerLine
 from torchtidy.model.summary import Summary
 from torchtidy.report import perfetto, redaction, stored, terminal
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 _RENDERERS = {".html": "html", ".md": "markdown", ".json": "stored", ".sarif": "sarif"}
 _COLUMNS = (
     *("pattern", "file", "line", "saving_s", "speedup", "estimate", "evidence", "safety", "count", "cost_s"),
-    *("fix_pass", "pass_saving_s", "function", "module", "message", "fix"),
+    *("fix_pass", "pass_saving_s", "function", "module", "message", "fix", "saving_bytes"),
 )
 _PROFILE_ROWS: dict[str, type[msgspec.Struct]] = {
     "lines": LineCost,
@@ -99,6 +100,7 @@ class Report:
         """One row per finding. With `minor`, the minor ones follow.
 
         Or a table of the profile, as the JSON report has it: "lines", "modules", "ops" or "workers".
+        "memory" has the lines that make up the peak.
         """
         import pandas as pd
 
@@ -107,12 +109,17 @@ class Report:
             frame = pd.DataFrame(costs, columns=list(_PROFILE_ROWS[table].__struct_fields__))
             whole = dict.fromkeys(frame.columns.intersection(["line", "user_line"]), "Int64")
             return frame.astype(whole | {key: float for key in frame.columns if key.endswith("_s")})
+        if table == "memory":
+            held = map(msgspec.structs.astuple, getattr(self._summary.memory, "lines", ()))
+            return pd.DataFrame(held, columns=list(MemoryLine.__struct_fields__)).astype({"line": "Int64"})
         if table != "findings":
             raise TorchtidyError(
-                f"there is no table {table!r}: choose from findings, {', '.join(_PROFILE_ROWS)}"
+                f"there is no table {table!r}: choose from findings, {', '.join(_PROFILE_ROWS)}, memory"
             )
         rows = [msgspec.structs.asdict(finding) for finding in self.findings + (self.minor if minor else [])]
-        return pd.DataFrame(rows, columns=list(_COLUMNS)).astype({"line": "Int64", "pass_saving_s": float})
+        return pd.DataFrame(rows, columns=list(_COLUMNS)).astype(
+            {"line": "Int64", "pass_saving_s": float, "saving_bytes": "Int64"}
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report in the format of the path's suffix: .html, .md, .json or .sarif."""

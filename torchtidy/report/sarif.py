@@ -36,7 +36,15 @@ def render(summary: Summary) -> str:
             "partialFingerprints": dict.fromkeys(_FINGERPRINT_KEYS, fingerprint),
             "properties": {
                 name: getattr(finding, name)
-                for name in ("saving_s", "speedup", "estimate", "evidence", "safety", "fix_pass")
+                for name in (
+                    "saving_s",
+                    "saving_bytes",
+                    "speedup",
+                    "estimate",
+                    "evidence",
+                    "safety",
+                    "fix_pass",
+                )
             },
         }
         for finding, fingerprint in zip(summary.findings, _fingerprints(summary.findings), strict=True)

@@ -14,7 +14,7 @@ from tabulate import tabulate
 from torchtidy.model.finding import Finding
 from torchtidy.model.fix import Fix
 from torchtidy.model.summary import Summary
-from torchtidy.report import fix_text, profile_tables, wording
+from torchtidy.report import fix_text, memory, profile_tables, wording
 from torchtidy.report.wording import one_line
 from torchtidy.rules.discovery import patterns
 
@@ -26,7 +26,7 @@ _PROFILE_ROWS = 5
 _LONGEST_PLACE = 40
 _WARNINGS = 4
 _FIX_LINES = 7
-_CPU_FIGURES = ("share", "time", "backward", "python", "calls", "arithmetic")
+_CPU_FIGURES = ("share", "time", "backward", "python", "calls", "arithmetic", "size", "kind")
 _ASCII = str.maketrans({"µ": "u", "→": "->", "·": "|", "…": "...", "×": "x", "±": "+/-"})
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
@@ -114,7 +114,8 @@ def render(summary: Summary, style: Style | None = None, *, saved: bool = False)
         _details(number, each, summary, style)
         for number, each in enumerate(summary.findings[:_TABLE_ROWS], 1)
     ]
-    room = _SCREEN_LINES + 1 - _height(opening, ranks, closing, *details[:1])
+    held = _memory(summary, style)
+    room = _SCREEN_LINES + 1 - _height(opening, held, ranks, closing, *details[:1])
     # The list of findings gives way to the first few lines of the profile, and later details to the rest.
     spare = room - _height(_table(summary, style, _TABLE_ROWS), *_profile(summary, style, 0))
     table = _table(
@@ -127,7 +128,9 @@ def render(summary: Summary, style: Style | None = None, *, saved: bool = False)
     shown = max(
         count for count in range(1, len(details) + 2) if count == 1 or _height(*details[1:count]) <= room
     )
-    blocks = opening, table, ranks, *profile, *details[:shown], closing
+    has_failed = bool(summary.memory and summary.memory.out_of_memory)
+    first, later = (held, []) if has_failed else ([], held)
+    blocks = opening, first, table, ranks, *profile, later, *details[:shown], closing
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
 
@@ -150,6 +153,19 @@ def _profile(summary: Summary, style: Style, room: int) -> list[list[str]]:
                 _costs(table, min(left, _FEWEST_ROWS if summary.findings else _PROFILE_ROWS), style)
             )
     return blocks
+
+
+def _memory(summary: Summary, style: Style) -> list[str]:
+    """With more lines where memory is the trouble, or where no finding needs the room."""
+    if summary.memory is None:
+        return []
+    failure = summary.memory.out_of_memory
+    lines = style.wrap(memory.overview(summary.memory), "bold" if failure else "", most=2)
+    lines += style.wrap(wording.sentence(failure), "red", most=2) if failure else []
+    tables = memory.tables(summary.memory, _TABLE_ROWS if failure else _FEWEST_ROWS)
+    if tables and (failure or len(summary.findings) <= _FEWEST_ROWS):
+        lines += _costs(tables[0 if failure else -1], _TABLE_ROWS, style)
+    return lines
 
 
 def _costs(table: profile_tables.Table, most: int, style: Style) -> list[str]:

@@ -5,6 +5,7 @@ import re
 
 from torchtidy.model.finding import Benchmark, Finding
 from torchtidy.model.summary import NO_OPS, Breakdown, RankRow, Summary
+from torchtidy.units import size
 
 SAFETY = {
     "exact": "The numbers stay the same, bit for bit.",
@@ -66,10 +67,7 @@ def times(ratio: float) -> str:
 
 
 def byte_change(change: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if abs(change) >= size:
-            return f"{change / size:+.1f} {unit}"
-    return f"{change:+d} B"
+    return "+" * (change >= 0) + size(change)
 
 
 def counted(number: float, noun: str) -> str:
@@ -138,7 +136,10 @@ def bounded(finding: Finding, figure: str) -> str:
 
 
 def saving(finding: Finding) -> str:
-    return bounded(finding, duration(finding.saving_s))
+    if finding.saving_bytes and not finding.saving_s:
+        return size(finding.saving_bytes)
+    memory = f" and {size(finding.saving_bytes)}" if finding.saving_bytes else ""
+    return bounded(finding, duration(finding.saving_s)) + memory
 
 
 def pass_outcome(finding: Finding) -> str:
@@ -230,7 +231,8 @@ def _promise(summary: Summary) -> str:
         return f"{takes}. {no_pattern_found(summary)}."
     best = best_step_s(summary)
     if not 0 < best < summary.step_time_s:
-        return f"{takes}."
+        freed = sum(finding.saving_bytes or 0 for finding in summary.findings)
+        return f"{takes}, and could hold {size(freed)} less memory." if freed else f"{takes}."
     speedup = times(summary.step_time_s / best)
     if total_is_bound(summary):
         return f"{takes} and could take as little as {duration(best)} (up to {speedup} faster)."

@@ -20,7 +20,7 @@ def tie(recording: Recording, trace: Trace) -> float:
     """Fill in `Op.events`. Returns how alike the recorded and the median profiled step are, from 0 to 1."""
     names = [name for name, _ in recording.calls]
     likeness = []
-    for rows in _outermost_rows(trace):
+    for rows in outermost_rows(trace):
         profiled = [trace.host.names[name] for name in trace.host.name[rows].tolist()]
         pairs = list(align(names, profiled))
         likeness.append(len(pairs) / max(len(names), len(profiled)) if names or profiled else 1.0)
@@ -63,7 +63,7 @@ def _nearest_anchor(
     return best
 
 
-def _outermost_rows(trace: Trace) -> list[list[int]]:
+def outermost_rows(trace: Trace) -> list[list[int]]:
     """For each step, in order of time."""
     host = trace.host
     rows = np.flatnonzero(host.outermost(host.kind == OP))

@@ -69,9 +69,10 @@ class _Merge:
         for finding in (*within, *between):
             keep_within_step(finding, step_s)
         ranked = sorted(
-            (*within, *between), key=lambda f: (-f.saving_s, f.pattern, f.file or "", f.line or 0)
+            (*within, *between),
+            key=lambda f: (f.is_minor(least_s), -f.saving_s, f.pattern, f.file or "", f.line or 0),
         )
-        major = [finding for finding in ranked if finding.saving_s >= least_s]
+        major = [finding for finding in ranked if not finding.is_minor(least_s)]
 
         # What makes a rank late is often a finding of its own, so the two kinds are not added up.
         most_s = median(self._totals_s[row.rank] for row in by_pace)
@@ -93,6 +94,7 @@ class _Merge:
             device=", ".join(dict.fromkeys(row.device for row in job.rows if row.device)),
             breakdown=breakdown,
             step_view=own.step_view,
+            memory=own.memory,
             profile=own.profile and stretched(own.profile, step_s / (own.step_time_s or 1)),
             patterns_checked=own.patterns_checked
             and own.patterns_checked + len(own.skipped) - len(self._skipped),
