@@ -22,7 +22,7 @@ BEFORE, NEVER = -1, 2**62  # the times of an allocation before the trace, and of
 
 
 @dataclass(eq=False, slots=True)
-class Block:
+class MemoryBlock:
     size: int
     address: int
     start: int
@@ -69,7 +69,7 @@ class Allocations:
         times, levels = self.levels
         return int(levels[times.searchsorted(time, side="right") - 1])
 
-    def alive_at(self, time: int) -> list[Block]:
+    def alive_at(self, time: int) -> list[MemoryBlock]:
         return [block for block in self.blocks if block.start <= time < block.end]
 
     def peak_without(self, spans: Iterable[tuple[int, int, int]]) -> int:
@@ -80,7 +80,7 @@ class Allocations:
             levels[times.searchsorted(start) : times.searchsorted(end)] -= size
         return int(levels.max())
 
-    def row_of(self, block: Block) -> int | None:
+    def row_of(self, block: MemoryBlock) -> int | None:
         """The outermost op that allocated it."""
         rows, starts = self._outermost.get(block.thread, (None, None))
         if (
@@ -93,18 +93,18 @@ class Allocations:
         # Python also allocates just outside an op, as when it wraps a number for the next one.
         return row if block.start <= self.trace.host.end[row] else int(rows[min(begun, len(rows) - 1)])
 
-    def op_of(self, block: Block) -> Op | None:
+    def op_of(self, block: MemoryBlock) -> Op | None:
         row = self.row_of(block)
         return self.record.ops.get(row) if self.record and row is not None else None
 
-    def site_of(self, block: Block) -> Site:
+    def site_of(self, block: MemoryBlock) -> Site:
         """Backward's allocations belong to the forward line."""
         if op := self.op_of(block):
             return op.site
         row = self.row_of(block)
         return Site() if row is None or self.record else self.trace.event(row).site
 
-    def kind_of(self, block: Block) -> Kind:
+    def kind_of(self, block: MemoryBlock) -> Kind:
         if block.kind is not None or block.start == BEFORE:
             return block.kind or "unknown"
         backward, optimizer = self._phases
@@ -136,15 +136,15 @@ class Allocations:
         backward, optimizer = (Intervals.union(host.start[mask], host.end[mask]) for mask in masks)
         return backward, optimizer
 
-    def _older_blocks(self) -> list[Block]:
+    def _older_blocks(self) -> list[MemoryBlock]:
         if self.record is None:
             return []
         steps = self.trace.matching(r"^ProfilerStep#|^unfinished")
         began = steps[0].start if steps else self.trace.start
 
-        def block(held: Held) -> Block:
+        def block(held: Held) -> MemoryBlock:
             end = NEVER if held.freed_ns is None else began + held.freed_ns
-            return Block(held.size, held.address, BEFORE, end, kind=held.kind)
+            return MemoryBlock(held.size, held.address, BEFORE, end, kind=held.kind)
 
         return [block(held) for held in self.record.held if held.device == self.device]
 
@@ -153,10 +153,10 @@ def _holds(spans: Intervals, time: int) -> bool:
     return bool(spans.holds(np.array([time]))[0])
 
 
-def _paired(events: MemoryEvents, older: list[Block], *, trust_frees: bool) -> list[Block]:
+def _paired(events: MemoryEvents, older: list[MemoryBlock], *, trust_frees: bool) -> list[MemoryBlock]:
     """With `trust_frees`, a free that matches no allocation stands for an older block."""
     blocks = list(older)
-    alive: dict[int, list[Block]] = defaultdict(list, {block.address: [block] for block in older})
+    alive: dict[int, list[MemoryBlock]] = defaultdict(list, {block.address: [block] for block in older})
     columns = (events.time, events.change, events.address, events.thread)
     for time, change, address, thread in zip(*(column.tolist() for column in columns), strict=True):
         same = alive[address if address >= 0 else -abs(change)]  # early traces give only sizes
@@ -164,14 +164,14 @@ def _paired(events: MemoryEvents, older: list[Block], *, trust_frees: bool) -> l
             block = same.pop()
             block.end = min(block.end, time)
         elif change < 0 and trust_frees:
-            blocks.append(Block(-change, address, BEFORE, time))
+            blocks.append(MemoryBlock(-change, address, BEFORE, time))
         if change > 0:
-            blocks.append(Block(change, address, time, NEVER, thread))
+            blocks.append(MemoryBlock(change, address, time, NEVER, thread))
             same.append(blocks[-1])
     return blocks
 
 
-def _levels(blocks: list[Block]) -> tuple[Column, Column]:
+def _levels(blocks: list[MemoryBlock]) -> tuple[Column, Column]:
     spans = np.array([(block.size, block.start, block.end) for block in blocks], np.int64).reshape(-1, 3)
     times, which = np.unique(np.concatenate(([BEFORE], spans[:, 1], spans[:, 2])), return_inverse=True)
     changes = np.zeros(len(times), np.int64)

@@ -6,7 +6,7 @@ from itertools import pairwise
 from statistics import median_low
 from typing import NamedTuple
 
-from torchtidy.costs.allocations import BEFORE, NEVER, Allocations, Block
+from torchtidy.costs.allocations import BEFORE, NEVER, Allocations, MemoryBlock
 from torchtidy.costs.stacks import shown_frames
 from torchtidy.costs.tables import line_text
 from torchtidy.model.memory import BYTES_PER_AUTOGRAD_NODE, Held, Kind, Memory, MemoryLine, OutOfMemory
@@ -37,7 +37,7 @@ def step_memory(run: Run) -> Memory | None:
     replaced = _sites_by_size(allocations, _survivors(allocations)) if allocations.record else {}
     growing = _growing_sizes(allocations)
 
-    def share(block: Block) -> _Share:
+    def share(block: MemoryBlock) -> _Share:
         kind = allocations.kind_of(block)
         if block.start != BEFORE:
             return _Share(block.size, kind, allocations.site_of(block))
@@ -122,7 +122,7 @@ def _line(frame: Frame | None, shares: list[_Share]) -> MemoryLine:
     return row
 
 
-def _survivors(allocations: Allocations) -> list[Block]:
+def _survivors(allocations: Allocations) -> list[MemoryBlock]:
     return [block for block in allocations.blocks if block.start != BEFORE and block.end == NEVER]
 
 
@@ -131,7 +131,7 @@ def _rounded(size: int) -> int:
     return -(-size // 512)
 
 
-def _sites_by_size(allocations: Allocations, blocks: Iterable[Block]) -> dict[int, Site]:
+def _sites_by_size(allocations: Allocations, blocks: Iterable[MemoryBlock]) -> dict[int, Site]:
     """For each size that only one line makes, that line. It made other steps' tensors of that size too."""
     made = (block for block in blocks if block.start != BEFORE)
     return _only_sites(_Share(b.size, allocations.kind_of(b), allocations.site_of(b)) for b in made)

@@ -22,7 +22,7 @@ from torchtidy.model.run import Run
 
 
 @dataclass
-class Timing:
+class FixTiming:
     """Seconds per step."""
 
     device: str
@@ -43,7 +43,7 @@ class Timing:
 class PassReplay:
     graph_before: str
     graph_after: str | None = None
-    timing: Timing | None = None
+    timing: FixTiming | None = None
     note: str | None = None  # why there is no timing
     not_faster: bool = False
 
@@ -77,7 +77,7 @@ def replay_pass(name: str, recipe: Recipe, budget_s: float) -> PassReplay:
 
 def _checked_and_timed(
     name: str, recipe: Recipe, before: fx.GraphModule, after: fx.GraphModule, budget_s: float
-) -> Timing:
+) -> FixTiming:
     agreement(before, after, harness_of(recipe))
     with _inference_mode_if(recipe.inference_mode):
         harness = harness_of(recipe)
@@ -91,8 +91,8 @@ def _checked_and_timed(
         return timed(trial, budget_s)
 
 
-def replay_trial(run: Run, match: Match, budget_s: float) -> Timing | None:
-    def attempt() -> Timing | None:
+def replay_trial(run: Run, match: Match, budget_s: float) -> FixTiming | None:
+    def attempt() -> FixTiming | None:
         with rehearsing("cpu"):  # building it may run ops too, on whatever device is in use
             trial = match.trial(run, match) if match.trial else None
         return timed(trial, budget_s) if trial else None
@@ -106,7 +106,7 @@ def _inference_mode_if(wanted: bool) -> AbstractContextManager[object]:
     return torch.inference_mode() if wanted else nullcontext()
 
 
-def timed(trial: Trial, budget_s: float) -> Timing:
+def timed(trial: Trial, budget_s: float) -> FixTiming:
     before, after = map(rehearse([trial.before, trial.after], trial.device), (trial.before, trial.after))
     comparison = compare([before, after], timer_for(trial.device), budget_s)
     before_s = comparison.time(0).median * trial.per_step
@@ -114,7 +114,7 @@ def timed(trial: Trial, budget_s: float) -> Timing:
     if trial.observed_s is not None:
         missed_s, before_s = trial.observed_s - before_s, trial.observed_s
         saving = Spread(saving.median + missed_s, saving.low + missed_s, saving.high + missed_s)
-    return Timing(
+    return FixTiming(
         device=trial.device,
         hardware=hardware_name(trial.device),
         basis=trial.basis,

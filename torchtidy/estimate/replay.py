@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from torchtidy.costs.work import Work
 from torchtidy.errors import one_line
-from torchtidy.estimate.measure import PassReplay, Timing, replay_pass, replay_trial
+from torchtidy.estimate.measure import FixTiming, PassReplay, replay_pass, replay_trial
 from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.unreplayed import shortening_s, unreplayed
 from torchtidy.measure.paired import Spread
@@ -36,15 +36,15 @@ class _Group:
     matches: list[Match]
     recipe: Recipe | None
     work: Work
-    edit: Timing | None = None
+    edit: FixTiming | None = None
     by_pass: PassReplay | None = None
 
     @property
-    def advised(self) -> Timing | None:
+    def advised(self) -> FixTiming | None:
         return self.edit or self.passed
 
     @property
-    def passed(self) -> Timing | None:
+    def passed(self) -> FixTiming | None:
         return self.by_pass.timing if self.by_pass else None
 
 
@@ -223,7 +223,7 @@ def _with_timings(estimate: Estimate, cause: Cause, groups: list[_Group], scale:
     )
 
 
-def _step_saving(group: _Group, timing: Timing) -> Spread:
+def _step_saving(group: _Group, timing: FixTiming) -> Spread:
     """What the step gains, which can be less than the replay did."""
     run, copies = group.work.run, len(group.matches)
     saving = timing.saving.scaled(copies)

@@ -81,9 +81,6 @@ def apply_pass(harness: Harness, module: fx.GraphModule, pass_name: str) -> Rewr
         return rewrite(module, harness.inputs, only=[pass_name])
 
 
-exercise_of = harness_of
-
-
 @dataclass
 class Subgraph:
     """Recorded ops, for a trial to run as they were and with its edit."""
