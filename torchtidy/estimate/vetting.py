@@ -30,6 +30,9 @@ _LISTED = frozenset(
     view_as_real view_as_complex real imag complex polar mH is_nonzero equal isclose allclose isin is_pinned
     arange linspace logspace eye empty zeros ones full scalar_tensor empty_like new_empty
     rand randn randint randperm rand_like randn_like randint_like normal uniform bernoulli multinomial
+    bartlett_window blackman_window hamming_window hann_window kaiser_window tril_indices triu_indices
+    cauchy geometric log_normal random poisson mode nanmedian quantile special_ndtr soft_margin_loss
+    linalg_inv linalg_solve linalg_solve_triangular linalg_cholesky linalg_det linalg_matrix_norm
     exponential dropout native_dropout feature_dropout
     repeat repeat_interleave tile flip roll rot90 pad constant_pad_nd tril triu diag diag_embed diagflat
     pixel_shuffle pixel_unshuffle im2col col2im one_hot embedding trace fill_diagonal
