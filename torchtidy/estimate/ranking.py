@@ -34,6 +34,7 @@ def finding_of(cause: Cause, estimate: Estimate, view: StepView | None) -> Findi
         module=_module_of(cause.matches),
         count=_whole_if_it_is(sum(_count(match, run) for match in cause.matches)),
         cost_s=cause.work.cost_s,
+        saving_bytes=sum(int(match.saving_bytes or 0) for match in cause.matches) or None,
         fix_pass=pattern.fix_pass,
         spans=_spans(cause, view) if view else [],
         **vars(estimate),

@@ -45,6 +45,7 @@ class Match:
     trial: Callable[[Run, Match], Trial | None] | None = None  # builds the fix, to be timed
     modelled_s: float | None = None  # per step
     bound_s: float | None = None  # per step
+    saving_bytes: int | None = None  # what the fix frees at the peak. Such a finding is never minor
     basis: str = ""  # how the modelled saving or the bound was reached
     net: bool = False  # the saving is what this fix adds once the other findings are fixed
     assumed: Mapping[UnknownNumber, float] = field(default_factory=dict)  # values for replay
