@@ -4,7 +4,7 @@ import ast
 
 from torchtidy.model.facts import Loader
 from torchtidy.model.run import Run
-from torchtidy.rules.edits import keyword, loader_constructor, trainer_setting
+from torchtidy.rules.edits import keyword, loader_constructor, made_at, trainer_setting
 from torchtidy.source.edits import Edit, NoEdit
 from torchtidy.source.places import is_library
 
@@ -26,5 +26,9 @@ def add_workers(run: Run, loader: Loader, workers: int, restarts: bool) -> Edit:
         raise NoEdit(f"`{name}` comes from `{ast.unparse(given)}`: set that to {value}")
     editor.set_keywords(call, **setting)
     # The order of the samples is drawn in the training process, and stays the same.
-    is_exact = not (restarts or loader.draws_random)
+    is_exact = not (restarts or loader.draws_random or loader.keeps_state)
     return editor.done(title, safety="exact" if is_exact else None, is_setting=True)
+
+
+def where_made(run: Run, loader: Loader | None) -> str:
+    return made_at("The loader", lambda: loader_constructor(run, loader)) if loader else ""

@@ -11,6 +11,7 @@ from torchtidy.rules import caveats
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 
+from .edits import where_made
 from .waits import Wait, draws_random_numbers, loader_waits
 
 # Taking a batch with one index still costs the sampler's list and one copy.
@@ -64,7 +65,8 @@ class PerRowDataLoader(Pattern):
                 continue
             source = "tensors in memory" if loader is None else f"`{loader.dataset}`, which is in memory,"
             yield Match(
-                message=f"Each batch fetches {wait.rows:,} rows of {source} one by one, and stacks them.",
+                message=f"Each batch fetches {wait.rows:,} rows of {source} one by one, and stacks them."
+                + where_made(run, loader),
                 fix=_BY_INDEX if loader is None else _fix(run, loader),
                 events=wait.events,
                 site=wait.site,

@@ -8,7 +8,7 @@ from torchtidy.model.run import Run
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 
-from .edits import add_workers
+from .edits import add_workers, where_made
 from .waits import Wait, draws_random_numbers, loader_waits
 
 _HANDOVER_S = 4e-4  # for each tensor of a batch, to map a worker's shared memory
@@ -18,12 +18,13 @@ _LEAST_GAIN_WITH_WORKERS = 0.1
 
 
 class SyncDataLoader(Pattern):
-    """The step waits for its DataLoader, which has no workers or too few.
+    """The step waits for its DataLoader, which has no workers, has too few, or restarts them.
 
     ## Why it is slow
 
     Without workers, each batch is read, decoded and augmented in the training process, and the model
-    does nothing meanwhile. With too few, batches are used up faster than they are made.
+    does nothing meanwhile. With too few, batches are used up faster than they are made. Workers that do not
+    persist are started again in each epoch, which counts where epochs are short.
 
     ## Example
 
@@ -59,11 +60,14 @@ class SyncDataLoader(Pattern):
                 workers, saving_s = _workers_to_keep_up(wait), wait.exposed_s(run)
             else:
                 workers, saving_s = _best_workers(run, wait, loader)
+            if loader and not restarts and (by_epoch := _restarted_by_epoch(run, wait, loader, saving_s)):
+                yield by_epoch
+                continue
             least_s = wait.has_workers * _LEAST_GAIN_WITH_WORKERS * wait.step_s
             if saving_s <= least_s or is_negligible(run, saving_s):
                 continue
             yield Match(
-                message=_message(wait, restarts),
+                message=_message(wait, restarts) + where_made(run, loader),
                 fix=_fix(run, wait, workers, restarts),
                 events=wait.events,
                 edit=partial(add_workers, run, loader, workers, restarts) if loader else None,
@@ -74,6 +78,28 @@ class SyncDataLoader(Pattern):
                 modelled_s=saving_s,
                 basis="the wait for batches that workers would overlap with the rest of the step",
             )
+
+
+def _restarted_by_epoch(run: Run, wait: Wait, loader: Loader, otherwise_s: float) -> Match | None:
+    """Where epochs are short, keeping the workers can save more than adding some would."""
+    # Where most steps have no restart, the typical step does not hold its time.
+    mean_step_s = run.step_time_s + (wait.restarts_s if wait.restarts < 0.5 else 0.0)
+    share = min(wait.restarts_s / mean_step_s, 1.0)
+    if share < _LEAST_GAIN_WITH_WORKERS or wait.restarts_s < otherwise_s:
+        return None
+    return Match(
+        message=f"Each epoch starts the workers of the DataLoader over `{loader.dataset}` afresh, and stops "
+        f"them again, which takes {share:.0%} of the time.{where_made(run, loader)}",
+        fix="loader = DataLoader(dataset, ..., persistent_workers=True)  # made once, before the epochs",
+        events=wait.events,
+        edit=partial(add_workers, run, loader, loader.workers, True),
+        site=wait.site,
+        count=wait.restarts,
+        evidence="proven",
+        safety="exact" if _is_repeatable(run, loader) else "changes-training",
+        modelled_s=share * run.step_time_s,
+        basis="starting the workers, the wait for their first batch, and joining them",
+    )
 
 
 def _restarts_workers(loader: Loader) -> bool:

@@ -12,6 +12,7 @@ from torchtidy.trace.trace import Event
 
 _FETCH = r"^enumerate\(DataLoader\)#"
 _FEWEST_ROWS = 16
+_FEWEST_STARTS = 3  # of workers, for their restarts to be the rule
 _ROW_OPS = frozenset({"aten::select", "aten::as_strided"})
 # In a trace, rows that are only looked up keep the ops this dense. Reading or decoding leaves gaps between
 # them.
@@ -28,6 +29,14 @@ class Wait:
     step_s: float  # a step with that wait in it
     fetches: float  # per step
     rows: int | None  # in a batch, where they are looked up in memory one by one
+    restarts: float = 0.0  # of its workers, per step
+
+    @property
+    def restarts_s(self) -> float:
+        """Per step, what it takes to stop the workers and start them again."""
+        if self.loader is None or not self.restarts:
+            return 0.0
+        return self.restarts * (median(self.loader.starts_s) + median(self.loader.stops_s or [0.0]))
 
     def exposed_s(self, run: Run) -> float:
         """The part of the wait that no queued device work hides."""
@@ -45,7 +54,7 @@ def loader_waits(run: Run) -> list[Wait]:
         for event in fetches:
             groups[event.name, event.site.statement].append(event)
         waits = [_traced_wait(run, events) for events in groups.values()]
-    return [wait for wait in waits if wait.waited_s > 0]
+    return [wait for wait in waits if wait.waited_s > 0 or wait.restarts]
 
 
 def draws_random_numbers(run: Run) -> bool:
@@ -95,6 +104,9 @@ def _live_wait(run: Run, facts: Facts, loader: Loader, fetches: list[Event]) -> 
         step_s=step_s,
         fetches=per_step,
         rows=rows if rows >= _FEWEST_ROWS else None,
+        restarts=len(loader.starts_s) / max(facts.steps, 1)
+        if len(loader.starts_s) >= _FEWEST_STARTS
+        else 0.0,
     )
 
 

@@ -3,8 +3,9 @@
 import ast
 
 from torchtidy.model.facts import Optimizer
+from torchtidy.model.origin import Origin
 from torchtidy.model.run import Run
-from torchtidy.rules.edits import constructor, editable, keyword, trainer_setting
+from torchtidy.rules.edits import constructor, editable, keyword, made_at, trainer_setting
 from torchtidy.source.editor import SourceEditor
 from torchtidy.source.edits import Edit, NoEdit
 from torchtidy.source.places import Site, is_library
@@ -17,8 +18,7 @@ _HAVE_FOREACH = ("add_", "sub_", "mul_", "div_", "lerp_", "copy_", "zero_")
 def set_option(run: Run, owner: Optimizer, option: str) -> Edit:
     """`option` is "fused" or "foreach"."""
     title = f"Make `{owner.name}` with `{option}=True`"
-    ids = {parameter.object_id for parameter in owner.parameters}
-    origins = [it for it in run.origins if it.kind == "optimizer" and it.parameters & ids]
+    origins = _origins(run, owner)
     makers = [it.site.statement for it in origins if it.site.statement]
     if option == "fused" and owner.name == "AdamW" and makers and is_library(makers[0].file):
         return trainer_setting(run, title, optim='"adamw_torch_fused"')
@@ -27,6 +27,15 @@ def set_option(run: Run, owner: Optimizer, option: str) -> Edit:
         raise NoEdit(f"an option of the script's own sets `{option}`")
     editor.set_keywords(call, **{"foreach": None, option: "True"})
     return editor.done(title, is_setting=True)
+
+
+def where_made(run: Run, owner: Optimizer | None) -> str:
+    return made_at("It", lambda: constructor(run, owner.name, _origins(run, owner))) if owner else ""
+
+
+def _origins(run: Run, owner: Optimizer) -> list[Origin]:
+    ids = {parameter.object_id for parameter in owner.parameters}
+    return [it for it in run.origins if it.kind == "optimizer" and it.parameters & ids]
 
 
 def use_foreach(site: Site) -> Edit:

@@ -20,7 +20,7 @@ from torchtidy.rules.negligible import is_negligible
 from torchtidy.rules.pattern import Pattern
 from torchtidy.trace.trace import Event
 
-from .edits import set_option
+from .edits import set_option, where_made
 
 _STEP = re.compile(r"^Optimizer\.step#(.+)\.step$")
 _ARITHMETIC = re.compile(
@@ -200,7 +200,7 @@ def _match(run: Run, updates: list[_Update], owner: Optimizer | None, option: st
     else:
         how = "with foreach ops, which on a CPU still make a pass over each tensor for each op"
     match = Match(
-        message=f"`{last.name}` updates {subject} {how}.",
+        message=f"`{last.name}` updates {subject} {how}.{where_made(run, owner) if option else ''}",
         fix=_fix(last, owner, option),
         events=events,
         edit=partial(set_option, run, owner, option) if owner and option else None,

@@ -45,6 +45,11 @@ def loader_fetch_methods() -> list[tuple[type, str]]:
     ]
 
 
+def worker_starting_method() -> tuple[type, str]:
+    """What starts a DataLoader's workers: once if they persist, and else in each epoch."""
+    return attribute(torch.utils.data.dataloader._MultiProcessingDataLoaderIter, "__init__")
+
+
 def batch_making_methods() -> list[tuple[type, str]]:
     """What reads a dataset and collates one batch, in a worker as in the loop's own process."""
     module = torch.utils.data._utils.fetch

@@ -81,6 +81,10 @@ class Loader:
     batch: tuple[BatchTensor, ...] = ()  # the first
     busy_share: float | None = None  # of the time that making a batch takes, the part that needs a core
     fetches: list[Fetch] = field(default_factory=list)
+    starts_s: list[float] = field(default_factory=list)  # each start of its workers, up to their first batch
+    stops_s: list[float] = field(
+        default_factory=list
+    )  # each end of an epoch, at which its workers are joined
 
     @property
     def batch_on_device(self) -> bool:

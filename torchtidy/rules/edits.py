@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 
@@ -68,6 +69,15 @@ def constructor(
     if len(found) != 1:
         raise NoEdit(f"{'several' if found else 'no'} calls of `{name}` in your code may have made it")
     return SourceEditor(found[0][0]), found[0][1]
+
+
+def made_at(subject: str, search: Callable[[], tuple[SourceEditor, ast.Call]]) -> str:
+    """For a setting's message: a sentence that gives the constructor to edit, where it is found."""
+    try:
+        editor, call = search()
+    except NoEdit:
+        return ""
+    return f" {subject} is made at {os.path.basename(editor.source.name)}:{call.lineno}."
 
 
 def keyword(call: ast.Call, name: str) -> ast.expr | None:

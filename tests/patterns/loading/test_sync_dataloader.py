@@ -79,6 +79,23 @@ def test_the_wait_is_found(program, message, fix, safety):
     assert match.safety == safety
 
 
+@pytest.mark.parametrize("is_step_an_epoch", [True, False])
+def test_short_epochs_are_told_to_keep_their_workers(is_step_an_epoch):
+    def step_over(loader):
+        if is_step_an_epoch:
+            return lambda: [batch.sum() for batch in loader]
+        return (batch.sum() for _ in range(99) for batch in loader).__next__
+
+    def loader(**options):
+        return DataLoader(range(6), 2, num_workers=1, worker_init_fn=lambda _: time.sleep(0.1), **options)
+
+    (cause,) = causes_of(step_over(loader()), SLUG, steps=9)
+    assert "Each epoch starts the workers" in cause.lead.message
+    assert "persistent_workers=True" in cause.lead.fix and "num_workers" not in cause.lead.fix
+    kept = causes_of(step_over(loader(persistent_workers=True)), SLUG, steps=9)
+    assert not any("Each epoch" in cause.lead.message for cause in kept)
+
+
 @pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
 def test_workers_change_training_where_loading_draws_random_numbers(draw):
     (cause,) = causes_of(iter(DataLoader(Files(draw))).__next__, SLUG)

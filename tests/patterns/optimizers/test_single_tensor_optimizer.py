@@ -1,3 +1,4 @@
+import runpy
 from functools import partial
 
 import pytest
@@ -207,3 +208,14 @@ def test_real_traces():
     assert finding.line == 51
     for name in ("a100-ddp-resnet50", "rtx3060-compile-train", "a100-recsys-fused-adam"):
         assert of_pattern(real_summary(name), SLUG) == []
+
+
+def test_the_finding_gives_the_constructor_to_edit(tmp_path):
+    (path := tmp_path / "train.py").write_text(
+        "import torch\n"
+        "params = [torch.ones(2, requires_grad=True) for _ in range(6)]\n"
+        "optimizer = torch.optim.Adam(params)\n"
+        "step = lambda: (sum(params).sum().backward(), optimizer.step())\n"
+    )
+    (cause,) = causes_of(runpy.run_path(str(path))["step"], SLUG)
+    assert cause.lead.site.statement.line == 4 and cause.lead.message.endswith("It is made at train.py:3.")

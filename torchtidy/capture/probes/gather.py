@@ -51,6 +51,7 @@ class Probes:
             self._undo.callback(gc.callbacks.remove, self._on_collection)
             for owner, name in compat.loader_fetch_methods():
                 self._undo.enter_context(wrapped(owner, name, self._loaders.fetch))
+            self._undo.enter_context(wrapped(*compat.worker_starting_method(), self._loaders.start_workers))
             for call, (owner, name) in compat.empty_cache_functions().items():
                 self._undo.enter_context(wrapped(owner, name, partial(self._empty_cache, call)))
 
@@ -75,6 +76,7 @@ class Probes:
         facts.compilations.clear()
         for loader in facts.loaders:
             loader.fetches.clear()
+            loader.starts_s.clear()
 
     def look(self) -> None:
         self._looked = True

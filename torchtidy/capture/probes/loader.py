@@ -61,9 +61,24 @@ class LoaderProbe:
         self._known: dict[tuple[object, ...], tuple[Loader, _Usage]] = {}
         self._fetches = 0
         self._sources: WeakKeyDictionary[Any, Loader] = WeakKeyDictionary()  # by iterator
+        self._starts_s: WeakKeyDictionary[Any, float] = WeakKeyDictionary()  # by iterator
         self._thread = threading.get_ident()
 
+    def start_workers(self, start: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
+        started = perf_counter()
+        start(iterator, *args, **kwargs)
+        self._starts_s[iterator] = perf_counter() - started
+
     def fetch(self, next_batch: Callable[[Any], Any], iterator: Any) -> Any:
+        started = perf_counter()
+        try:
+            return self._fetch(next_batch, iterator)
+        except StopIteration:
+            if (loader := self._sources.get(iterator)) is not None and loader.starts_s:
+                loader.stops_s.append(perf_counter() - started)
+            raise
+
+    def _fetch(self, next_batch: Callable[[Any], Any], iterator: Any) -> Any:
         # A fetch on another thread, or in a worker, is not one that the step waits for.
         if threading.get_ident() != self._thread or data.get_worker_info() is not None:
             return next_batch(iterator)
@@ -88,6 +103,8 @@ class LoaderProbe:
             loader = self._note(compat.loader_state(iterator), batch, waited_s, busy_before)
             if loader is not None:
                 self._sources[iterator] = loader
+                if iterator in self._starts_s:
+                    loader.starts_s.append(self._starts_s.pop(iterator) + waited_s)
                 loader.draws_random |= generators is not None and generators != _generator_states()
         return batch
 
