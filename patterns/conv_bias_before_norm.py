@@ -48,6 +48,7 @@ class ConvBiasBeforeNorm(Pattern):
 
     slug = "conv-bias-before-norm"
     title = "Bias that batch norm cancels"
+    pytorch_name = "Enabling Bias in Conv2d Followed By BatchNorm Pattern"
     safety = "changes-training"
 
     def check(self, run: Run) -> Iterator[Match]:

@@ -11,8 +11,9 @@ from torchtidy.graph.ops import Op, Value
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule, Trial
+from torchtidy.source.places import Site
 from torchtidy.source.search import calls_in_user_files
-from torchtidy.source.statements import Statement, statement_at
+from torchtidy.source.statements import Statement, place_of, statement_at
 
 _PRODUCTS = re.compile(
     r"^(?:linear|bilinear|matmul|\w*mm|einsum|conv\w+|scaled_dot\w+|lstm\w*|gru\w*|cdist)$"
@@ -186,8 +187,9 @@ def _is_asked_for(source: Op) -> bool:
 def _origin(source: Op) -> str:
     if source.name == "lift_fresh":
         return "comes in with the array that is converted here"
-    calls = dict.fromkeys(calls_in_user_files(source.site, _may_make_float64, nearby=True))
-    lines = [at for at in calls if not _narrows(statement_at(at))]
+    calls = calls_in_user_files(source.site, _may_make_float64, nearby=True)
+    places = dict.fromkeys(place_of(Site((call,))) or call for call in calls)
+    lines = [at for at in places if not _narrows(statement_at(at))]
     hint = ", ".join(f"{os.path.basename(at.file)}:{at.line}" for at in lines[:3])
     return "comes in here with tensors that were made before the step" + (f" (see {hint})" if hint else "")
 

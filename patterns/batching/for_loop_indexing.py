@@ -100,6 +100,7 @@ class ForLoopIndexing(Rule[IndexingLoop | RaggedLoop]):
 
     slug = "for-loop-indexing"
     title = "A Python loop indexes a tensor"
+    pytorch_name = "For Loop Indexing Pattern"
     safety = "close"
     fix_pass = "vectorize-loop"
     explains = (*SYMPTOMS, "per-chunk-ops")

@@ -47,6 +47,7 @@ class Fp32Matmul(Pattern):
 
     slug = "fp32-matmul"
     title = "Float32 matmuls without TF32"
+    pytorch_name = "FP32 MatMul Pattern"
     safety = "changes-training"
 
     def check(self, run: Run) -> Iterator[Match]:

@@ -48,6 +48,7 @@ class MisalignedMatmul(Pattern):
 
     slug = "misaligned-matmul"
     title = "Matmul sizes that miss the fast kernels"
+    pytorch_name = "Matrix Multiplication Dimension Not Aligned Pattern"
     safety = "changes-training"
 
     def check(self, run: Run) -> Iterator[Match]:

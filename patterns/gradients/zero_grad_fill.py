@@ -46,6 +46,7 @@ class ZeroGradFill(Pattern):
 
     slug = "zero-grad-fill"
     title = "Gradients zeroed instead of dropped"
+    pytorch_name = "Gradient Set To Zero Instead of None Pattern"
     explains = ("per-parameter-loop", "rebuilt-constant")
 
     def check(self, run: Run) -> Iterator[Match]:

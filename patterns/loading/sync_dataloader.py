@@ -46,6 +46,7 @@ class SyncDataLoader(Pattern):
 
     slug = "sync-dataloader"
     title = "Step waits for data"
+    pytorch_name = "Synchronized DataLoader Pattern"
     explains = ("split-cat", "for-loop-indexing", "per-chunk-ops")
 
     def check(self, run: Run) -> Iterator[Match]:

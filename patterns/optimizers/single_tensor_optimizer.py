@@ -83,6 +83,7 @@ class SingleTensorOptimizer(Pattern):
 
     slug = "single-tensor-optimizer"
     title = "Optimizer steps one tensor at a time"
+    pytorch_name = "Optimizer Single Tensor Pattern"
     safety = "close"
 
     def check(self, run: Run) -> Iterator[Match]:

@@ -73,6 +73,7 @@ class ExtraCudaCopy(Rule[Upload]):
 
     slug = "extra-cuda-copy"
     title = "Tensor made on the host, then copied"
+    pytorch_name = "Extra CUDA Copy Pattern"
     fix_pass = "create-on-device"
     pass_safety = "close"
     pass_order = 10

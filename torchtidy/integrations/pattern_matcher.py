@@ -8,20 +8,10 @@ from torchtidy.errors import TorchtidyError
 from torchtidy.files import check_writable, write_atomically
 from torchtidy.model.finding import Finding
 from torchtidy.pipeline.flow import analyze
+from torchtidy.rules.discovery import patterns
 
 _FILE_NAME = "torchtidy_report.json"
 _NO_SOURCE = "<unknown>"
-# Scripts that read the file match on these.
-_OLD_NAMES = {
-    "extra-cuda-copy": "Extra CUDA Copy Pattern",
-    "for-loop-indexing": "For Loop Indexing Pattern",
-    "fp32-matmul": "FP32 MatMul Pattern",
-    "single-tensor-optimizer": "Optimizer Single Tensor Pattern",
-    "sync-dataloader": "Synchronized DataLoader Pattern",
-    "zero-grad-fill": "Gradient Set To Zero Instead of None Pattern",
-    "conv-bias-before-norm": "Enabling Bias in Conv2d Followed By BatchNorm Pattern",
-    "misaligned-matmul": "Matrix Multiplication Dimension Not Aligned Pattern",
-}
 
 
 def report_all_anti_patterns(
@@ -48,7 +38,7 @@ def report_all_anti_patterns(
 def _entry(finding: Finding) -> dict[str, Any]:
     return {
         "line_number": finding.line or 0,
-        "name": _OLD_NAMES.get(finding.pattern, finding.pattern),
+        "name": getattr(patterns().get(finding.pattern), "pytorch_name", None) or finding.pattern,
         "url": "",
         "message": f"{finding.message}\n{finding.fix}",
     }
