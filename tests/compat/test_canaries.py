@@ -50,6 +50,7 @@ PLACES = {
     "swap_tensors": (lambda: compat.TENSOR_SWAP, lambda: torch.utils.swap_tensors(X + 1, X + 2)),
     "loader": (lambda: compat.loader_fetch_methods()[0], lambda: first_batch([0])),
     "workers": (lambda: compat.loader_fetch_methods()[1], lambda: first_batch([0], num_workers=1)),
+    "worker start": (lambda: compat.worker_starting_method(), lambda: first_batch([0], num_workers=1)),
     "dataset": (lambda: compat.batch_making_methods()[0], lambda: first_batch([0])),
     "stream": (lambda: compat.batch_making_methods()[1], lambda: first_batch(Stream())),
     "profiler": (lambda: compat.profiler_start_methods()[0], lambda: enter(torch.profiler.profile())),
