@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -48,7 +49,9 @@ class KinetoSession:
         try:
             if self.device is None:
                 _keep_devices_traceable()
-            with made_current(self.device):
+            with made_current(self.device), warnings.catch_warnings():
+                # Torch 2.11 says so of every profile, also of one that has no cycles.
+                warnings.filterwarnings("ignore", ".*Profiler clears events")
                 self._profiler.start()
         finally:  # Ctrl-C may land on either side of the moment at which it starts
             self._is_running = compat.is_profiler_running()
