@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.gpu.runner import run_checks
 
-# Each check's share of the time. What one leaves goes to the next, so the longest come last.
+# Each check's share of the time, in seconds by default. The longest come last, and get what the others leave.
 SHARES = {
     "device": 15,
     "launch-overhead": 15,

@@ -31,9 +31,12 @@ def run_checks(command: Sequence[str], shares: Mapping[str, float], seconds: flo
         if results["simulated"]:
             archive.writestr("SIMULATED.txt", SIMULATED)
             print(SIMULATED)
-    deadline = time.monotonic()
+    end, still_owed = time.monotonic() + seconds, seconds
     for name, share in shares.items():
-        deadline += seconds * share / sum(shares.values())
+        owed = seconds * share / sum(shares.values())
+        still_owed -= owed
+        # A check may overrun, as the first do on a cold disk, but the later ones keep half of their time.
+        deadline = min(time.monotonic() + 3 * owed, end - still_owed / 2)
         with tempfile.TemporaryDirectory() as scratch:
             result = results["checks"][name] = _run([*command, name, scratch], Path(scratch), deadline, out)
             with zipfile.ZipFile(out / "traces.zip", "a", zipfile.ZIP_DEFLATED, compresslevel=3) as archive:
