@@ -186,6 +186,18 @@ def test_a_kernel_behind_host_work_does_not_lengthen_the_step():
     )
 
 
+def test_what_the_profiler_added_comes_off_the_host_and_not_off_the_kernels():
+    job = TraceBuilder()
+    for _ in job.steps(3):
+        with job.frame("a.py", 5, "busy"):
+            job.python(4000)
+        with job.frame("a.py", 1, "heavy"):
+            job.op("aten::mm", kernel="gemm", device_us=3000)
+            job.item()
+    rows = by_function(step_profile(Run(job.trace(), unprofiled_steps_s=(5 * MS,))))
+    assert (rows["heavy"].time_s, rows["busy"].time_s, rows["busy"].host_s) == (near(3), near(2), near(2))
+
+
 def test_a_trace_without_stacks_has_ops_and_no_lines():
     job = TraceBuilder(gpu=None)
     job.op("aten::mm", 1000)

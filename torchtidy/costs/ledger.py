@@ -60,7 +60,15 @@ class Ledger:
         # Of kernels that overlap, the one that began first has the time, with the gap before it.
         done = np.maximum.accumulate(device.end)
         device_time = (timeline.steady & on_device).between(np.append(0, done)[:-1], done)
-        total = host_time.sum() + device_time.sum() + (timeline.window - timeline.steady).total
+        fixed = device_time.sum() + (timeline.window - timeline.steady).total
+        per_step = 1e-9 / period.count
+        host = amount(period.on_host.time - period.startup - waiting) * per_step
+        if run.unprofiled_steps_s and host_time.any():
+            # What is left of the difference to a plain step is the host's too: kernels are not slowed.
+            left = (run.step_time_s / per_step - fixed) / host_time.sum()
+            shrunk = np.clip(left, 1 / _MOST_DISPATCH_SLOWDOWN, 1)
+            host_time, host = host_time * shrunk, host * shrunk
+        total = host_time.sum() + fixed
         scale = run.step_time_s / total if total else 0.0
 
         op_rows = np.append(slices.ops.rows, -1)[slices.op]
@@ -72,8 +80,6 @@ class Ledger:
         def with_launches(column: Column, unlinked: int) -> Column:
             return np.append(column, np.append(column, unlinked)[launch])
 
-        per_step = 1e-9 / period.count
-        host = amount(period.on_host.time - period.startup - waiting) * per_step
         launched_kind = np.append(np.where(slices.kind == BACKWARD, BACKWARD, FORWARD), FORWARD)[launch]
         return cls(
             sites=slices.sites,
