@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import CodeType, FrameType, FunctionType, MethodType
@@ -13,9 +13,10 @@ from typing import Any, Protocol
 import torch
 
 from torchtidy import compat
+from torchtidy.capture.iterations import IterationCounter, loops_by_line
 from torchtidy.capture.numbers import SourceLine, operands, source_line
 from torchtidy.capture.plain_loops import has_hook
-from torchtidy.capture.roles import Role, role_of
+from torchtidy.capture.roles import Role, is_called_as_a_hook, role_of
 from torchtidy.capture.tracing import (
     TraceHook,
     Tracer,
@@ -24,6 +25,7 @@ from torchtidy.capture.tracing import (
     release_running,
     variables_of,
 )
+from torchtidy.graph.iterations import Iteration
 from torchtidy.graph.ops import Phase
 from torchtidy.graph.recording.notes import Operands
 from torchtidy.source.parsed import pin_source
@@ -31,12 +33,19 @@ from torchtidy.source.places import Frame, Site, is_framework
 
 
 class Listener(Protocol):
-    def on_line(self, site: Site, phase: Phase, operands: Operands | None) -> None: ...
+    def on_line(
+        self, site: Site, phase: Phase, operands: Operands | None, iteration: Iteration | None
+    ) -> None: ...
 
     def on_module(self, module: torch.nn.Module, *, outermost: bool) -> str:
         """Returns the module's path."""
 
+    def on_module_inputs(self, inputs: Iterable[object]) -> None: ...
+
     def on_idle_line(self) -> None: ...
+
+    def on_hook(self, is_running: bool) -> None:
+        """Around Python that autograd calls: a hook, or a custom function's backward."""
 
     def on_pause(self, is_paused: bool) -> None:
         """Around code that is no part of a step."""
@@ -47,7 +56,7 @@ class Listener(Protocol):
 class Scope:
     """A call, known by the chain of calls that led to it. Each is made once, however often it runs."""
 
-    __slots__ = ("callees", "callers", "code", "is_nested", "module", "phase", "sites")
+    __slots__ = ("callees", "callers", "code", "is_nested", "loops", "module", "phase", "sites")
 
     def __init__(
         self, code: CodeType, callers: tuple[Frame, ...], module: str, phase: Phase, is_nested: bool
@@ -57,6 +66,7 @@ class Scope:
         self.module = module
         self.phase = phase
         self.is_nested = is_nested  # in a module or in compiled code
+        self.loops = loops_by_line(code.co_filename)
         self.callees: dict[tuple[int, int, str], Scope] = {}
         self.sites: dict[int, Site] = {}
 
@@ -73,6 +83,8 @@ class LineFollower:
         self.listener = listener
         self.is_active = False
         self.is_paused = False
+        self.follows_hooks = False  # while paused for a backward pass
+        self.hook: _RunningFrame | None = None
         self.idle_sites: set[int] = set()  # the ids of those that are known to run no op
         self.current: _RunningFrame | None = None
         self._hook = TraceHook(self._on_call)
@@ -94,6 +106,7 @@ class LineFollower:
 
     def stop(self) -> bool:
         """False where another tool took the trace function over, so that later lines were not seen."""
+        self.leave_hook()
         self.is_active = False
         self.current = None
         self._end_setup(None, "return", None)
@@ -104,13 +117,20 @@ class LineFollower:
         return followed
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self, *, but_for_hooks: bool) -> Iterator[None]:
         """Calls that begin meanwhile are not followed."""
-        self.is_paused = True
+        self.is_paused, self.follows_hooks = True, but_for_hooks
         try:
             yield
         finally:
-            self.is_paused = False
+            self.leave_hook()
+            self.is_paused = self.follows_hooks = False
+
+    def leave_hook(self) -> None:
+        """Also before it has returned, and then the rest of it is not followed."""
+        if self.hook is not None:
+            self.current, self.hook, self.is_paused = self.hook.caller, None, True
+            self.listener.on_hook(False)
 
     def operands_at(self, frame: FrameType, line: int) -> Operands | None:
         code = frame.f_code
@@ -136,10 +156,19 @@ class LineFollower:
 
     @compat.hide_from_dynamo
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Tracer | None:
-        if self._in_setup or self._in_op or self.is_paused or not self.is_active:
+        if self._in_setup or self._in_op or not self.is_active:
+            return None
+        if self.is_paused and (not self.follows_hooks or is_framework(frame.f_code.co_filename)):
             return None
         try:
             role, phase, _ = self._role(frame)
+            if self.is_paused:
+                if role is not Role.FOLLOWED or not is_called_as_a_hook(frame):
+                    return None
+                self.hook, self.is_paused = self._enter(frame, role, "forward"), False
+                self.hook.iterations.current = None  # the loops around `backward` are not the hook's
+                self.listener.on_hook(True)
+                return self.hook.on_event
             if role is Role.PLUMBING:
                 return None
             if role is Role.UNRELATED:
@@ -178,7 +207,9 @@ class LineFollower:
         else:
             outer, line, module = caller.scope, caller.line, caller.scope.module
             if role is Role.MODULE_CALL:
-                module = self.listener.on_module(frame.f_locals["self"], outermost=not outer.is_nested)
+                given = frame.f_locals
+                module = self.listener.on_module(given["self"], outermost=not outer.is_nested)
+                self.listener.on_module_inputs((*given.get("args", ()), *given.get("kwargs", {}).values()))
             elif role is Role.COMPILED_CALL and frame.f_back and frame.f_back.f_code is compat.MODULE_ENTRY:
                 module = self.listener.on_module(frame.f_back.f_locals["self"], outermost=not outer.is_nested)
             key = line, id(frame.f_code), module
@@ -192,14 +223,16 @@ class LineFollower:
                 is_nested = outer.is_nested or role is not Role.FOLLOWED
                 outer.callees[key] = Scope(frame.f_code, callers, module, phase or inherited, is_nested)
             scope = outer.callees[key]
+        around = caller.iteration_of(frame) if caller else None
         self.current = _RunningFrame(self, scope, caller, frame.f_lineno or 0, role is Role.FOLLOWED)
+        self.current.iterations.current = around
         return self.current
 
 
 class _RunningFrame:
     """One running frame. It holds no reference to the frame, which would keep its tensors alive."""
 
-    __slots__ = ("caller", "follower", "is_followed", "line", "operands", "scope")
+    __slots__ = ("caller", "follower", "is_followed", "iterations", "line", "operands", "scope")
 
     def __init__(
         self, follower: LineFollower, scope: Scope, caller: _RunningFrame | None, line: int, is_followed: bool
@@ -210,16 +243,27 @@ class _RunningFrame:
         self.line = line
         self.is_followed = is_followed
         self.operands: Operands | None = None
+        self.iterations = IterationCounter(scope.loops)
+
+    def iteration_of(self, callee: FrameType) -> Iteration | None:
+        is_direct = callee.f_back is not None and callee.f_back.f_code is self.scope.code
+        if is_direct and not is_framework(callee.f_code.co_filename):
+            return self.iterations.for_callee(callee, self.scope.site(self.line))
+        return self.iterations.current
 
     @compat.hide_from_dynamo
     def on_event(self, frame: FrameType, event: str, arg: Any) -> None:
         follower = self.follower
-        if not follower.is_active:
+        if not follower.is_active or follower.is_paused:
             return
         try:
-            if event == "line" and self.is_followed:
+            if event == "return" and self is follower.hook:
+                follower.leave_hook()
+            elif event == "line" and self.is_followed:
                 self.line = frame.f_lineno or self.line
-                is_idle = id(self.scope.site(self.line)) in follower.idle_sites
+                site = self.scope.site(self.line)
+                self.iterations.on_line(frame, site)
+                is_idle = id(site) in follower.idle_sites
                 self.operands = None if is_idle else follower.operands_at(frame, self.line)
                 self.announce()
             elif event == "return":
@@ -235,7 +279,7 @@ class _RunningFrame:
         if id(site) in self.follower.idle_sites:
             self.follower.listener.on_idle_line()
         else:
-            self.follower.listener.on_line(site, self.scope.phase, self.operands)
+            self.follower.listener.on_line(site, self.scope.phase, self.operands, self.iterations.current)
 
 
 def _closures_given_to(step: FrameType) -> Iterator[CodeType]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,6 +17,7 @@ from torchtidy.capture.observer import Observer
 from torchtidy.capture.signals import pass_on_if_the_users
 from torchtidy.capture.tensor_notes import TensorNotes
 from torchtidy.errors import one_line
+from torchtidy.graph.iterations import Iteration
 from torchtidy.graph.ops import PassStart, Phase
 from torchtidy.graph.recording.assemble import Recording, read_recording
 from torchtidy.graph.recording.file import MARK, has_only_marks
@@ -92,11 +93,19 @@ class Recorder:
             raise self._failure
         return read_recording(self._observer.read(self._start, self._end), self._notes, trace)
 
-    def on_line(self, site: Site, phase: Phase, operands: Operands | None) -> None:
+    def on_line(
+        self, site: Site, phase: Phase, operands: Operands | None, iteration: Iteration | None
+    ) -> None:
         autocast = _autocast_dtypes() if compat.is_any_autocast_enabled() else None
         sequence = compat.next_autograd_sequence()
-        inference = torch.is_inference_mode_enabled()
-        self._last = Line(site, phase, torch.is_grad_enabled(), autocast, sequence, operands, inference)
+        grad, inference, threads = (
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch.get_num_threads(),
+        )
+        self._last = Line(site, phase, grad, autocast, sequence, operands, inference, threads, iteration)
+        if self._follower.hook is not None:
+            self._last = self._last._replace(is_in_hook=True)
         self.on_idle_line()  # first, as it may pad the stack, and a line's ops share their mark's parent
         self._mark(self._last)
 
@@ -112,7 +121,11 @@ class Recorder:
             visits = Counter(id(note.site) for note in idle if isinstance(note, Line))
             self._follower.idle_sites.update(site for site, count in visits.items() if count >= _IDLE_VISITS)
             self._idle_since = len(self._notes)
-        if self._observer.position - self._start > MOST_BYTES or self._events() > self._most_events:
+        is_full = self._observer.position - self._start > MOST_BYTES or self._events() > self._most_events
+        if self._follower.is_paused or self._follower.hook is not None:
+            if is_full or self._lines > MOST_LINES:
+                self._give_up_hooks()
+        elif is_full:
             self._on_cut_off(TOO_MANY_OPS)
         elif self._lines > MOST_LINES:
             self._on_cut_off(_TOO_MUCH_PYTHON)
@@ -122,13 +135,27 @@ class Recorder:
             self._on_outermost_module(module)
         return self._tensors.module(module)
 
+    def on_module_inputs(self, inputs: Iterable[object]) -> None:
+        self._tensors.inputs(inputs)
+
     def on_pause(self, is_paused: bool) -> None:
         compat.observe_this_thread(not is_paused)
         self._observer.count_pause(1 if is_paused else -1)
 
     def on_fault(self, error: Exception) -> None:
         pass_on_if_the_users(error)
-        self._on_cut_off(f"following it failed with {one_line(error)}")
+        if self._follower.follows_hooks:
+            self._give_up_hooks()
+        else:
+            self._on_cut_off(f"following it failed with {one_line(error)}")
+
+    def on_hook(self, is_running: bool) -> None:
+        self._observer.count_pause(-1 if is_running else 1)
+
+    def _give_up_hooks(self) -> None:
+        """The profiler cannot be stopped in a backward pass."""
+        self._follower.leave_hook()
+        self._follower.follows_hooks = False
 
     def _events(self) -> float:
         ops = self._observer.nodes - self._first_node - len(self._notes) + self._backward_events
@@ -139,6 +166,8 @@ class Recorder:
         compat.close_range(compat.open_range(MARK, len(self._notes) - 1, *carried))
 
     def _run_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == self._thread and self._follower.hook is not None:
+            self._follower.leave_hook()
         if threading.get_ident() != self._thread or self._follower.is_paused:
             with self._observer.paused():
                 return run(*args, **kwargs)
@@ -157,13 +186,16 @@ class Recorder:
             return run(*args, **kwargs)
         number = len(self._notes)
         self._mark(Backward(number, start))
-        with self._observer.paused(), self._follower.paused():
+        # A device's nodes run on a thread of its own, and could meet the observer while a hook has it on.
+        with self._observer.paused(), self._follower.paused(but_for_hooks=active_device() is None):
             opened = compat.open_range(f"{BACKWARD_RANGE}{number}")
             try:
                 result = run(*args, **kwargs)
             finally:
                 compat.close_range(opened)
         try:
+            if self._last is not None and self._last.is_in_hook and self._follower.current is not None:
+                self._follower.current.announce()  # what follows is no longer a hook's
             self._tensors.gradients()
         except Exception as error:
             self.on_fault(error)

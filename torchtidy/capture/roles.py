@@ -64,6 +64,17 @@ def is_in_compiled_call(innermost: FrameType) -> bool:
     return any(role_of(frame)[0] is Role.COMPILED_CALL for frame in in_torch)
 
 
+def is_called_as_a_hook(frame: FrameType) -> bool:
+    """Within a backward pass: whether autograd called it, and not a checkpoint that runs forward again."""
+    for caller in frames_from(frame.f_back):
+        file = caller.f_code.co_filename
+        if file == torch.autograd.graph.__file__:
+            return True
+        if not is_framework(file) or os.path.basename(file) == "checkpoint.py":
+            break
+    return False
+
+
 def _role_in_torch(path: str, function: str) -> Role:
     if path in compat.COMPILER_FILES:
         return Role.SETUP

@@ -2,18 +2,20 @@
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakValueDictionary, ref
 
 import torch
 
 from torchtidy import compat
+from torchtidy.capture.contents import contents_of, may_be_remarkable
 from torchtidy.capture.observer import CannotObserve
 from torchtidy.capture.tracing import frames_from
 from torchtidy.graph.recording.notes import Known
 from torchtidy.source.places import is_library
 
 _MOST_TENSORS = 20_000
+_MOST_SUMMARIES, _MOST_INPUTS = 1024, 64
 
 
 class TensorNotes:
@@ -24,6 +26,7 @@ class TensorNotes:
         self._parameters: list[torch.Tensor] = []
         self._leaves: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._roots: WeakValueDictionary[int, torch.nn.Module] = WeakValueDictionary()
+        self._summarised_inputs: set[int] = set()
 
     def existing(self, tensors: Sequence[torch.Tensor]) -> None:
         with compat.without_torch_function():
@@ -38,7 +41,19 @@ class TensorNotes:
                     self._parameters.append(tensor)
                 elif _is_trained(tensor):
                     self._leaves[id(tensor)] = tensor
+            self._summarise([*filter(may_be_remarkable, tensors)][:_MOST_SUMMARIES], is_input=False)
         self.gradients()
+
+    def inputs(self, given: Iterable[object]) -> None:
+        """Of a module's call. Only the first few of a step are looked at."""
+        if len(self._summarised_inputs) < _MOST_INPUTS:
+            new = [
+                each
+                for each in given
+                if type(each) is torch.Tensor and id(each) not in self._summarised_inputs
+            ]
+            self._summarised_inputs.update(map(id, new))
+            self._summarise(new, is_input=True)
 
     def module(self, root: torch.nn.Module) -> str:
         """Returns its path within the outermost module."""
@@ -66,6 +81,18 @@ class TensorNotes:
 
     def forget(self) -> None:
         self._parameters.clear()
+
+    def _summarise(self, tensors: list[torch.Tensor], *, is_input: bool) -> None:
+        if not tensors:
+            return
+        compat.observe_this_thread(False)
+        try:
+            summaries = [contents_of(tensor, is_input=is_input) for tensor in tensors]
+        finally:
+            compat.observe_this_thread(True)
+        for tensor, contents in zip(tensors, summaries, strict=True):
+            if contents is not None:
+                self._mark(Known(contents=contents), tensor)
 
     def _trained(self) -> dict[int, torch.Tensor]:
         owned = (each for root in self._roots.values() for _, each in torch.nn.Module.named_parameters(root))

@@ -102,3 +102,8 @@ def is_compilers_tensor(tensor: Any) -> bool:
 
 def has_dispatch_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
+
+
+def stored_elements(sparse: torch.Tensor) -> int:
+    """Of a COO tensor, which need not be coalesced."""
+    return int(sparse._nnz())

@@ -14,6 +14,8 @@ from functools import cached_property
 from math import prod
 from typing import Any, Literal, TypeAlias
 
+from torchtidy.graph.contents import Contents
+from torchtidy.graph.iterations import Iteration
 from torchtidy.source.places import Site
 
 # An int, or under dynamic shapes a sympy expression. Those compare by structure, so matching adds no guard;
@@ -48,6 +50,7 @@ class Value:
     is_plain: bool = True  # false for sparse, nested and subclass tensors
     escapes: bool = False  # returned by an FX graph; a recording cannot tell
     name: str = ""
+    contents: Contents | None = None  # in a recording, where its values are remarkable
     producer: Op | None = field(default=None, repr=False)
     users: list[Op] = field(default_factory=list, repr=False)  # in order, each once
 
@@ -105,6 +108,8 @@ class Op:
     site: Site = field(default_factory=Site, repr=False)
     # Recordings only.
     inference_mode: bool = False
+    threads: int = 0  # torch's intra-op threads
+    iteration: Iteration | None = field(default=None, repr=False)  # of the innermost loop around it
     backward: list[Op] = field(default_factory=list, repr=False)  # the autograd nodes that ran for this op
     begins: PassStart | None = field(default=None, repr=False)  # on the first node of a backward pass
     events: tuple[int, ...] = ()  # this op's row in the trace, for each profiled step that ran it
@@ -134,6 +139,8 @@ class Graph:
         self.ops = list(ops)
         self.recorded = recorded
         self.inputs: list[Value] = []
+        # In a recording: the ops of backward hooks and of custom functions' backward, as their own graph.
+        self.in_hooks: Graph | None = None
         self._hints = dict(hints or {})
         self._by_name: dict[str, list[Op]] = defaultdict(list)
         self._memo: dict[Callable[[Graph], Any], Any] = {}

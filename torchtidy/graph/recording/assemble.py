@@ -34,13 +34,18 @@ class Recording:
 
 def read_recording(text: bytes, notes: Sequence[Note], trace: Trace) -> Recording:
     calls, marks = read_nodes(text)
-    builder = _Builder(backward_passes(trace))
+    builder = step = _Builder(backward_passes(trace))
+    hooks = _Builder({})
     for node in merge(calls, marks, key=lambda node: node.id):
         if node.is_annotation:
+            if node.inputs and isinstance(note := notes[node.inputs[0]], Line):
+                builder = hooks if note.is_in_hook else step
             builder.add_mark(node, notes)
         else:
             builder.add_call(node)
-    return builder.finish()
+    recording = step.finish()
+    recording.graph.in_hooks = hooks.finish().graph
+    return recording
 
 
 class _Builder:
@@ -232,7 +237,7 @@ class _Builder:
     def _place(self, op: Op) -> None:
         line = self._line
         op.site, op.phase, op.grad_enabled = line.site, line.phase, line.grad_enabled
-        op.inference_mode = line.inference_mode
+        op.inference_mode, op.threads, op.iteration = line.inference_mode, line.threads, line.iteration
         self._produced.update(op.outputs)
         if line.operands:
             self._with_operands.append((op, line.operands))

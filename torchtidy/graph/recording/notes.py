@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from torchtidy.graph.contents import Contents
+from torchtidy.graph.iterations import Iteration
 from torchtidy.graph.ops import PassStart, Phase
 from torchtidy.source.places import Site
 
@@ -29,6 +31,9 @@ class Line(NamedTuple):
     sequence: int  # autograd's next sequence number
     operands: Operands | None = None
     inference_mode: bool = False
+    threads: int = 0
+    iteration: Iteration | None = None
+    is_in_hook: bool = False  # autograd called it
 
 
 class Known(NamedTuple):
@@ -41,6 +46,7 @@ class Known(NamedTuple):
     object_id: int | None = None
     gradient_of: int | None = None
     name: str = ""
+    contents: Contents | None = None
 
 
 class Backward(NamedTuple):

@@ -1,0 +1,10 @@
+"""What a recording knows of a tensor's values. It holds none of the values themselves."""
+
+from typing import NamedTuple
+
+
+class Contents(NamedTuple):
+    denormal_share: float = 0.0
+    is_separable: bool = False  # each of its 2-D filters is the outer product of two 1-D ones
+    nonzeros: int | None = None  # of a sparse COO tensor
+    padded_columns: int = 0  # of a batch's mask: the positions, at one end, that no row uses
