@@ -1,19 +1,21 @@
 """Backward passes that go through a model whose gradients are cleared before any update reads them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 from torchtidy.graph.gradients import accumulations, parameter_ids
 from torchtidy.graph.ops import Graph, Op, PassStart, Value
+from torchtidy.graph.regions import in_order
 
 
 @dataclass(frozen=True)
 class DroppedGradients:
     parameters: list[Value]
-    ops: list[Op]  # the forward ops that this pass need not reach
+    ops: list[Op]  # the forward ops that this pass need not reach, or else must cross
     nodes: list[Op]  # their part of it
+    is_crossed: bool  # on its way to gradients that are used, as a critic is to train a generator
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,10 @@ class _Pass:
     accumulations: list[Op]
 
 
-def dropped_gradients(graph: Graph, candidates: Collection[Value]) -> Iterator[DroppedGradients]:
-    """Among parameters whose gradients nothing but an optimizer reads."""
+def dropped_gradients(
+    graph: Graph, candidates: Collection[Value], trained: Collection[int]
+) -> Iterator[DroppedGradients]:
+    """Among parameters whose gradients nothing but an optimizer reads. Some optimizer holds the `trained`."""
     passes = _passes(graph)
     updated = {parameter for each in passes for parameter in each.updated}
     by_call = defaultdict(list)
@@ -33,19 +37,38 @@ def dropped_gradients(graph: Graph, candidates: Collection[Value]) -> Iterator[D
         if each.start.is_plain and each.accumulations:
             by_call[each.accumulations[0].site.frames].append(position)
     # A call in a loop counts only if it is wasted each time: a step may end amid an accumulation.
-    for positions in by_call.values() if len(by_call) > 1 else ():
-        dropped = [
-            value
-            for value in candidates
-            if value.object_id in updated
-            and all(_is_dropped(value.object_id, at, passes) for at in positions)
-        ]
+    suspects = [
+        v for v in candidates if v.object_id not in trained or (v.object_id in updated and len(by_call) > 1)
+    ]
+    for positions in by_call.values():
+        dropped = [v for v in suspects if all(_is_dropped(v.object_id, at, passes) for at in positions)]
         for each in (passes[at] for at in positions if dropped):
-            ops = _leading_only_to(dropped, graph, each.span)
-            reached = [value for value in dropped if not set(value.users).isdisjoint(ops)]
-            if reached and _is_for_the_parameters(each, graph):
-                nodes = [node for op in ops for node in op.backward if node.index in each.span]
-                yield DroppedGradients(reached, ops, nodes)
+            yield from _in_pass(each, dropped, updated, graph)
+
+
+def _in_pass(
+    each: _Pass, dropped: list[Value], updated: set[int], graph: Graph
+) -> Iterator[DroppedGradients]:
+    def is_reached(op: Op) -> bool:
+        return any(node.index in each.span for node in op.backward)
+
+    def versions(parameters: Iterable[Value]) -> list[Value]:
+        """An update in place makes a new value of a parameter."""
+        return [v for first in parameters for v in graph.aliases(first) if v.object_id == first.object_id]
+
+    def found(ops: list[Op], weights: list[Value], *, is_crossed: bool) -> Iterator[DroppedGradients]:
+        if reached := [value for value in versions(weights) if not set(value.users).isdisjoint(ops)]:
+            nodes = [node for op in ops for node in op.backward if node.index in each.span]
+            yield DroppedGradients(reached, ops, nodes, is_crossed)
+
+    parameters = versions(value for value in graph.inputs if value.is_parameter and value.requires_grad)
+    leaves = {value.object_id for value in parameters if any(map(is_reached, value.users))}
+    inputs = len(each.accumulations) - len(leaves)  # below 0 where `backward(inputs=...)` left some out
+    needless = _leading_only_to(dropped, graph, each.span) if inputs == 0 else []
+    yield from found(needless, [value for value in dropped if value.object_id in updated], is_crossed=False)
+    if inputs > 0 or (inputs == 0 and leaves - {value.object_id for value in dropped}):
+        readers = {op for value in versions(dropped) for op in value.users if is_reached(op)}
+        yield from found(in_order(readers.difference(needless)), dropped, is_crossed=True)
 
 
 def _passes(graph: Graph) -> list[_Pass]:
@@ -61,23 +84,13 @@ def _passes(graph: Graph) -> list[_Pass]:
     return passes
 
 
-def _is_dropped(parameter: int, position: int, passes: list[_Pass]) -> bool:
+def _is_dropped(parameter: int | None, position: int, passes: list[_Pass]) -> bool:
     for each, following in pairwise(passes[position:] + passes[: position + 1]):
         if parameter in each.updated:
             return False
         if parameter in following.start.cleared:
             return True
     return False
-
-
-def _is_for_the_parameters(each: _Pass, graph: Graph) -> bool:
-    """Whether it fills the gradient of each one that it reaches, and not that of an input too."""
-    reached = sum(
-        any(node.index in each.span for user in value.users for node in user.backward)
-        for value in graph.inputs
-        if value.is_parameter and value.requires_grad
-    )
-    return len(each.accumulations) == reached
 
 
 def _leading_only_to(parameters: list[Value], graph: Graph, span: range) -> list[Op]:

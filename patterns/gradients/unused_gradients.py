@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from torchtidy.costs.op_sizes import cost_s
 from torchtidy.costs.timeline import critical_s
 from torchtidy.graph.components import components
 from torchtidy.graph.gradients import (
@@ -20,6 +21,7 @@ from torchtidy.measure.trial import Trial
 from torchtidy.model.facts import Facts
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
+from torchtidy.rules.general import is_costly
 from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Frame, Site, is_library
 
@@ -33,6 +35,7 @@ _RECORDING_S = 4e-6  # for one op: its node, and the tensors that it saves
 _SHARE_SAVED_BY_FUSING = 0.2
 _NO_GRAD = "with torch.no_grad():\n    output = model(batch)"
 _DETACH = "# In the loss that trains the other model:\nloss = criterion(critic(output.detach()), target)"
+_ONLY_INPUTS = "loss.backward(inputs=wanted)  # the tensors whose gradients this pass is for"
 
 
 class UnusedGradients(Pattern):
@@ -66,7 +69,9 @@ class UnusedGradients(Pattern):
     If those weights were meant to be trained, add them to the optimizer instead.
 
     Where two models take turns, as in a GAN, `detach()` one's output in the other's loss. Otherwise that
-    loss computes gradients for both, and `zero_grad` throws the first one's away.
+    loss computes gradients for both, and `zero_grad` throws the first one's away. Where a pass has to
+    cross a model, as a generator's crosses the critic, name what it is for:
+    `loss.backward(inputs=list(generator.parameters()))`.
     """
 
     slug = "unused-gradients"
@@ -80,7 +85,7 @@ class UnusedGradients(Pattern):
             idle = graph.shared(never_differentiated)
             yield from _without_backward(run, run.facts, graph, idle, trained)
             yield from _never_updated(run, graph, set(idle), trained)
-            yield from _not_detached(run, graph)
+            yield from _dropped(run, graph, trained)
 
 
 def _without_backward(
@@ -139,24 +144,32 @@ def _gradient_reads(graph: Graph) -> dict[int | None, set[str]]:
     return reads
 
 
-def _not_detached(run: Run, graph: Graph) -> Iterator[Match]:
+def _dropped(run: Run, graph: Graph, trained: set[int]) -> Iterator[Match]:
     reads = graph.shared(_gradient_reads)
     weights = [value for value in learning_parameters(graph) if not reads[value.object_id]]
-    for found in dropped_gradients(graph, weights):
-        if len(found.parameters) < _FEWEST_WEIGHTS:
+    passes = list(dropped_gradients(graph, weights, trained))
+    crossing_s = cost_s(run, (node for found in passes if found.is_crossed for node in found.nodes))
+    for found in passes:
+        if not (
+            is_costly(run, crossing_s / 2) if found.is_crossed else len(found.parameters) >= _FEWEST_WEIGHTS
+        ):
             continue
         members = set(found.ops)
         has_other_pass = sum(len(op.backward) for op in found.ops) > len(found.nodes)
         elsewhere = _callers([op for op in graph.ops if op.backward and op not in members])
+        nodes_s = critical_s(run, [run.trace.event(row) for node in found.nodes for row in node.events])
         yield Match(
             message=f"A backward pass computes gradients for {len(found.parameters)} parameters"
             f"{_owners(found.parameters)}, that are cleared before any update reads them.",
-            fix=_DETACH if has_other_pass else _NO_GRAD,
+            fix=_ONLY_INPUTS if found.is_crossed else _DETACH if has_other_pass else _NO_GRAD,
             ops=found.nodes,
             site=_model_call(found.ops[0], elsewhere),
             trial=partial(_frozen_trial, found.ops, found.parameters),
-            bound_s=critical_s(run, [run.trace.event(row) for node in found.nodes for row in node.events]),
-            basis="the part of that backward pass that leads only to those weights",
+            modelled_s=nodes_s / 2 if found.is_crossed else None,
+            bound_s=nodes_s,
+            basis="the weights' half of those layers' backward"
+            if found.is_crossed
+            else "the part of that backward pass that leads only to those weights",
         )
 
 

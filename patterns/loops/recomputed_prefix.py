@@ -1,0 +1,133 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torchtidy.costs.op_sizes import saved_by_shrinking
+from torchtidy.graph.ops import Graph, Op, Value
+from torchtidy.graph.regions import kind
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.general import GeneralRule, is_costly
+
+from .runs import SourceLoop, source_loops
+
+_FEWEST_PASSES = 4
+_RECURRENT = frozenset({"gru", "lstm", "rnn_tanh", "rnn_relu"})
+
+
+@dataclass
+class Pass:
+    """One run of a model over the sequence so far."""
+
+    length: int
+    new: int
+    ops: list[Op]
+
+
+@dataclass
+class Prefixes:
+    loop: SourceLoop
+    passes: list[Pass]  # all but the first of each sequence
+
+
+class RecomputedPrefix(GeneralRule[Prefixes]):
+    """A causal model runs over the whole sequence again for each token that it adds.
+
+    ## Why it is slow
+
+    Earlier positions cannot see later ones, so their activations come out the same each time. Generating
+    n tokens then costs n²/2 positions' work for n.
+
+    ## Example
+
+    ```python
+    for _ in range(100):
+        token = model(tokens)[:, -1:].argmax(-1)
+        tokens = torch.cat([tokens, token], dim=1)
+    ```
+
+    ## Fix
+
+    Keep each layer's keys and values, or an RNN's state, and give the model only the new token. In
+    `transformers`, that is `use_cache=True`.
+
+    ```python
+    for _ in range(100):
+        logits, cache = model(token, cache)
+        token = logits[:, -1:].argmax(-1)
+    ```
+    """
+
+    slug = "recomputed-prefix"
+    title = "A prefix computed again for each token"
+    safety = "changes-training"  # rounding differs, which can tip the choice of a token
+    explains = ("growing-cat", "unused-results", "rebuilt-constant")
+
+    def find(self, graph: Graph) -> Iterator[Prefixes]:
+        reported: set[Op] = set()
+        for loop in graph.shared(source_loops):
+            passes = [each for iteration_of in loop.runs for each in _passes(iteration_of)]
+            if passes and passes[0].ops[0] not in reported and any(map(_is_causal, passes[0].ops)):
+                reported.update(loop.ops)
+                yield Prefixes(loop, passes)
+
+    def describe(self, found: Prefixes, run: Run) -> Match | None:
+        passes = found.passes
+        saving_s = sum(saved_by_shrinking(run, each.ops, each.new / each.length) for each in passes)
+        if not is_costly(run, saving_s):
+            return None
+        is_recurrent = any(op.name in _RECURRENT for op in passes[0].ops)
+        kept = "the RNN's state" if is_recurrent else "each attention layer's keys and values"
+        return Match(
+            message=f"A loop runs the model over {sum(each.length for each in passes):,} positions, "
+            f"of which {sum(each.new for each in passes):,} are new.",
+            fix=f"# Keep {kept} between iterations, and pass only the new token.",
+            ops=[op for each in passes for op in each.ops],
+            site=found.loop.site,
+            count=len(passes),
+            evidence="likely",
+            modelled_s=saving_s,
+            basis="those ops at the new positions alone, with their weights still read whole",
+        )
+
+
+def _passes(iteration_of: dict[Op, int]) -> Iterator[Pass]:
+    """An embedding whose input is longer by the same amount in each iteration begins each pass."""
+    calls: dict[Value, dict[int, Op]] = {}
+    for op, iteration in iteration_of.items():
+        if op.name == "embedding" and op.phase == "forward":
+            calls.setdefault(op.args["weight"], {}).setdefault(iteration, op)
+    for by_iteration in calls.values():
+        lookups = list(by_iteration.values())
+        sizes = [op.args["indices"].numel for op in lookups]
+        gains = {later - earlier for earlier, later in pairwise(sizes)}
+        if len(sizes) >= _FEWEST_PASSES and len(gains) == 1 and min(gains) > 0:
+            for earlier, op in pairwise(lookups):
+                before, now = (each.args["indices"].shape for each in (earlier, op))
+                length, old = max(zip(now, before, strict=False), key=lambda pair: pair[0] - pair[1])
+                yield Pass(length, length - old, _along(op, length, iteration_of))
+            return
+
+
+def _along(first: Op, length: int, iteration_of: dict[Op, int]) -> list[Op]:
+    """The ops of the iteration that follow from the first, for as long as they work on every position."""
+    found, pending = {first}, [first]
+    while pending:
+        for value in pending.pop().outputs:
+            if value.numel % length == 0:
+                users = (op for op in value.users if iteration_of.get(op) == iteration_of[first])
+                pending += (new := [op for op in users if op not in found])
+                found.update(new)
+    return sorted(found, key=lambda op: op.index)
+
+
+def _is_causal(op: Op) -> bool:
+    if op.name in _RECURRENT:
+        return not op.args.get("bidirectional")
+    masks = [op.args.get(name) for name in ("attn_mask", "mask", "condition")]
+    if kind(op) == "add":
+        masks = [value for value in op.inputs if value.numel < op.output.numel]
+    is_square = (isinstance(m, Value) and m.ndim > 1 and m.shape[-1] == m.shape[-2] > 1 for m in masks)
+    return bool(op.args.get("is_causal")) or any(is_square)

@@ -1,0 +1,221 @@
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from torchtidy.costs.ledger import Ledger
+from torchtidy.costs.lines import site_costs
+from torchtidy.costs.slices import Slices
+from torchtidy.costs.stacks import shown_frames
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules.general import GeneralRule
+from torchtidy.safety import Safety
+from torchtidy.source.places import Frame, Site
+from torchtidy.source.statements import called_name, statement_at
+
+_LEAST_SHARE = 0.1
+_LEAST_S = 1e-3  # below this, too few samples fall on a line to tell
+_PYTHON_PER_OP_S = 25e-6  # what calling an op through modules can take, generously
+_LOADER = re.compile(r"/torch/utils/data/")
+_TORCH = re.compile(r"/torch/")
+_LIBRARY = re.compile(r"-packages/(numpy|scipy|pandas|PIL)/")
+_LIBRARY_NAMES = {"numpy": "NumPy", "scipy": "SciPy", "pandas": "pandas", "PIL": "PIL"}
+_READS_FILES = re.compile(r"/PIL/(?:ImageFile|\w+ImagePlugin)\.py")
+
+
+class KnownCause(NamedTuple):
+    frames: re.Pattern[str]  # matches "file:function" of any frame beneath the line
+    what: str
+    fix: str
+    safety: Safety = "changes-training"
+    is_removed: bool = False  # the fix takes all of this time away, where others only make it rarer
+
+
+_PER_SAMPLE = KnownCause(
+    re.compile(r"/PIL/|/torchvision/transforms/"),
+    "transforming samples one by one",
+    "# Convert the data to one tensor once, and apply random transforms to whole batches.",
+)
+_CAUSES = (
+    KnownCause(
+        re.compile(
+            r"/torch/distributions/(?:constraints\.py|distribution\.py:(?:__init__|_validate_sample))"
+        ),
+        "validating the arguments of `torch.distributions`",
+        "torch.distributions.Distribution.set_default_validate_args(False)",
+        "exact",
+        is_removed=True,
+    ),
+    KnownCause(
+        re.compile(r"/copy\.py:deepcopy|:__deepcopy__"),
+        "in `deepcopy`",
+        "# Make the copy once, and refresh it in place:\ncopy.load_state_dict(model.state_dict())",
+    ),
+    KnownCause(
+        re.compile(
+            r"/torch/serialization\.py:_?save|/safetensors/\w+\.py:save|/pickle\.py|npyio\w*\.py:save"
+        ),
+        "saving",
+        "# Save every few hundred steps, not in each.",
+    ),
+    KnownCause(
+        re.compile(r"/logging/__init__\.py|/tensorboardX?/|/wandb/|/mlflow/|/tqdm/|/matplotlib/"),
+        "logging",
+        "# Log every few dozen steps, not in each.",
+    ),
+    _PER_SAMPLE,
+)
+
+
+@dataclass
+class Hotspot:
+    cause: KnownCause | None
+    is_loop: bool
+    site: Site
+    stacks: list[Site] = field(default_factory=list)
+    time_s: float = 0.0
+
+
+class PythonHotspot(GeneralRule[Hotspot]):
+    """A line or a loop spends a tenth of the step or more outside torch's ops.
+
+    ## Why it is slow
+
+    While Python, NumPy or I/O runs, no op does. Causes that recur are named: transforms of single samples,
+    the argument checks of `torch.distributions`, `deepcopy`, and saving or logging in each step.
+
+    ## Example
+
+    ```python
+    rows = np.random.choice(2_000_000, 32, replace=False)  # shuffles all two million
+    ```
+
+    ## Fix
+
+    It depends on the line. Where no fix is known, the saving is all of the line's time, an upper bound.
+
+    ```python
+    rows = generator.choice(2_000_000, 32, replace=False)  # np.random.default_rng() does not
+    ```
+    """
+
+    slug = "python-hotspot"
+    title = "Time outside torch"
+    safety = "changes-training"
+    residual = GeneralRule.residual + 1
+
+    def find_in_run(self, run: Run) -> Iterator[Hotspot]:
+        graph = run.dataflow()
+        with_ops = {frame[:2] for site in {op.site for op in graph.ops} for frame in site.frames}
+        claimed = {
+            match.site.statement[:2]
+            for matches in run.matches.values()
+            for match in matches
+            if match.site and match.site.statement
+        }
+        spots: dict[object, Hotspot] = {}
+        for site, cost in sorted(run.shared(site_costs).items(), key=lambda item: -item[1].time_s):
+            if not (shown := shown_frames(site)):
+                continue
+            cause = _cause_of(site)
+            if cause is None and (shown[0][:2] in claimed or _is_in(_LOADER, site.frames)):
+                continue
+            if cause is _PER_SAMPLE and _is_in(_READS_FILES, site.frames):
+                continue  # decoding cannot be done once for all, and workers are its fix
+            line = _line_of(site, cause)
+            loop = None if cause else _loop_without_ops(line, with_ops)
+            key = (cause, loop or (None if cause and cause.is_removed else line[:2]))
+            depth = site.frames.index(line)
+            at = Site((loop or line, *site.frames[depth + 1 :]))
+            spot = spots.setdefault(key, Hotspot(cause, loop is not None, at))
+            spot.stacks.append(site)
+            if cause is not None:
+                spot.time_s += cost.time_s
+            elif not _is_in(_TORCH, site.frames[:depth]):
+                spot.time_s += cost.python_s
+        least_s = max(_LEAST_SHARE * run.step_time_s, _LEAST_S)
+        for spot in spots.values():
+            if spot.time_s >= least_s and spot.cause is None:
+                spot.time_s -= _PYTHON_PER_OP_S * _ops_beneath(spot, run)
+            if spot.time_s >= least_s and spot.time_s * _steadiness(spot, run) >= least_s:
+                yield spot
+
+    def describe(self, found: Hotspot, run: Run) -> Match:
+        cause, share = found.cause, found.time_s / run.step_time_s
+        what = cause.what if cause else f"in {_kind_of_work(found)}, where no op runs"
+        return Match(
+            message=f"This {'loop' if found.is_loop else 'line'} spends {share:.0%} of the step {what}.",
+            fix=cause.fix if cause else _unknown_fix(found),
+            site=found.site,
+            count=1,
+            evidence="proven",
+            safety=cause.safety if cause else None,
+            modelled_s=found.time_s if cause and cause.is_removed else None,
+            bound_s=found.time_s,
+            basis="all of that time, from samples of the stack",
+        )
+
+
+def _ops_beneath(spot: Hotspot, run: Run) -> float:
+    """Their own Python, and freeing their results and their graph, falls to the lines that call them."""
+    lines = {shown_frames(site)[0] for site in spot.stacks}
+    return sum(cost.ops for site, cost in run.shared(site_costs).items() if not lines.isdisjoint(site.frames))
+
+
+def _steadiness(spot: Hotspot, run: Run) -> float:
+    """Its time in the median step, as a share of the mean. Another process can stall any one step."""
+    ledger, starts, stacks = run.shared(Ledger.of), run.shared(Slices).start, set(spot.stacks)
+    chosen = np.array([site in stacks for site in ledger.sites])[ledger.site[: len(starts)]]
+    begins = run.timeline.period.on_host.start
+    step = (begins.searchsorted(starts[chosen], "right") - 1).clip(min=0)
+    times = np.bincount(step, ledger.time[: len(starts)][chosen], len(begins))
+    return float(np.median(times) / times.mean()) if times.any() else 1.0
+
+
+def _is_in(files: re.Pattern[str], frames: tuple[Frame, ...]) -> bool:
+    return any(files.search(f"{frame.file}:{frame.function}".replace("\\", "/")) for frame in frames)
+
+
+def _cause_of(site: Site) -> KnownCause | None:
+    beneath = site.frames[: site.frames.index(site.user)] if site.user else site.frames
+    cause = next((cause for cause in _CAUSES if _is_in(cause.frames, beneath)), None)
+    return None if cause is _PER_SAMPLE and not _is_in(_LOADER, site.frames) else cause
+
+
+def _line_of(site: Site, cause: KnownCause | None) -> Frame:
+    """For a known cause, the call of it."""
+    return (site.user if cause else None) or shown_frames(site)[0]
+
+
+def _loop_without_ops(line: Frame, with_ops: set[tuple[str, int]]) -> Frame | None:
+    """The header of the outermost loop around the line, in its function, that calls no op."""
+    statement = statement_at(line)
+    for loop in reversed(statement.loops() if statement else []):
+        if isinstance(loop, (ast.For, ast.While)):
+            body = range(loop.body[0].lineno, (loop.end_lineno or 0) + 1)
+            if with_ops.isdisjoint((line.file, number) for number in body):
+                return line._replace(line=loop.lineno)
+    return None
+
+
+def _kind_of_work(found: Hotspot) -> str:
+    files = (frame.file.replace("\\", "/") for site in found.stacks for frame in site.frames[:1])
+    if library := next(filter(None, map(_LIBRARY.search, files)), None):
+        return f"{_LIBRARY_NAMES[library[1]]} and Python"
+    statement = statement_at(found.site.statement)
+    calls = statement.calls() if statement and not found.is_loop else []
+    return (
+        f"`{called_name(calls[0])}`" if len(calls) == 1 and called_name(calls[0]) else "Python or native code"
+    )
+
+
+def _unknown_fix(found: Hotspot) -> str:
+    if found.is_loop:
+        return "# Replace the loop with operations on whole arrays or tensors."
+    return "# No fix is known. Do it once, less often, on less data, or in a DataLoader's worker."

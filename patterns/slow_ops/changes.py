@@ -1,0 +1,305 @@
+"""The single changes that can make a slow op fast: where each applies, and how to time it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from torchtidy.costs.op_sizes import cost_s, multiply_adds
+from torchtidy.graph.families import MATMULS
+from torchtidy.graph.ops import Op, Value
+from torchtidy.graph.regions import describe, in_order, is_view, maker_of, sole_reader
+from torchtidy.model.run import Run
+from torchtidy.rules import Trial
+from torchtidy.safety import Safety
+from torchtidy.source.statements import place_of
+
+_LEAST_DENORMAL = 0.002  # of a tensor's elements
+_LEAST_SLOWDOWN = 4  # against the machine's rate
+_LARGE_PRODUCT = 2**22  # multiply-adds; a smaller one is slow through its fixed cost
+
+
+@dataclass
+class Change(ABC):
+    ops: list[Op]
+    safety: ClassVar[Safety] = "changes-training"
+
+    @classmethod
+    @abstractmethod
+    def find(cls, run: Run) -> Iterator[Change]: ...
+
+    @abstractmethod
+    def message(self, run: Run) -> str: ...
+
+    @abstractmethod
+    def fix(self, run: Run) -> str: ...
+
+    @abstractmethod
+    def trial(self, run: Run) -> Trial: ...
+
+
+class Denormals(Change):
+    @classmethod
+    def find(cls, run: Run) -> Iterator[Change]:
+        ops = [op for op in _working(run) if any(map(_denormal_share, op.inputs))]
+        return iter([cls(ops)] if ops else [])
+
+    def message(self, run: Run) -> str:
+        worst = max((value for op in self.ops for value in op.inputs), key=_denormal_share)
+        name = f"`{worst.name}`" if worst.name else f"a {describe(worst)} tensor"
+        return f"{_denormal_share(worst):.1%} of the values of {name} are denormal."
+
+    def fix(self, run: Run) -> str:
+        return "torch.set_flush_denormal(True)  # before the first op, so that the worker threads have it too"
+
+    def trial(self, run: Run) -> Trial:
+        import torch
+
+        from torchtidy.estimate.recipe import Recipe
+        from torchtidy.estimate.subgraph import harness_of, module_of
+
+        recipe = Recipe.of(self.ops, run.dataflow(), {})
+        slow, fast = harness_of(recipe), harness_of(recipe)
+        shares = {
+            value.shape: share for op in self.ops for value in op.inputs if (share := _denormal_share(value))
+        }
+        with torch.no_grad():
+            for tensor in slow.inputs:
+                if (share := shares.get(tuple(tensor.shape), 0.0)) and tensor.is_contiguous():
+                    part = tensor.view(-1)[: round(share * tensor.numel())]
+                    part.fill_(torch.finfo(tensor.dtype).tiny / 16)
+        forward = module_of(recipe).forward
+        basis = "the ops were replayed at the recorded shapes, with that share of denormals and with none"
+        return Trial(before=slow.callable(forward), after=fast.callable(forward), device="cpu", basis=basis)
+
+
+class TooManyThreads(Change):
+    safety = "close"  # sums are split among the threads
+
+    @classmethod
+    def find(cls, run: Run) -> Iterator[Change]:
+        on_cpu = (op for op in _working(run) if op.output.device == "cpu" and not op.random)
+        ops = [op for op in on_cpu if op.threads > 2 * _cores(run)]
+        return iter([cls(ops)] if ops else [])
+
+    def message(self, run: Run) -> str:
+        return f"Ops run on {self.ops[0].threads} threads, and this process can count on {_cores(run)} cores."
+
+    def fix(self, run: Run) -> str:
+        return f"torch.set_num_threads({_cores(run)})"
+
+    def trial(self, run: Run) -> Trial:
+        import torch
+
+        from torchtidy.estimate.subgraph import Subgraph
+
+        call = Subgraph(self.ops, run.dataflow()).callable()
+
+        def on(threads: int) -> Callable[[], None]:
+            def with_threads() -> None:
+                usual = torch.get_num_threads()
+                torch.set_num_threads(threads)
+                try:
+                    call()
+                finally:
+                    torch.set_num_threads(usual)
+
+            return with_threads
+
+        return Trial(
+            before=on(self.ops[0].threads),
+            after=on(_cores(run)),
+            device="cpu",
+            basis=f"the ops as the run timed them, against their replay on {_cores(run)} threads",
+            observed_s=cost_s(run, self.ops),
+        )
+
+
+class SparseCoo(Change):
+    safety = "close"
+
+    @classmethod
+    def find(cls, run: Run) -> Iterator[Change]:
+        products = run.dataflow().named(*MATMULS, "mv", "_sparse_mm")
+        ops = [op for op in products if len(op.inputs) == 2 and _is_constant_coo(op.inputs[0])]
+        return map(cls, _grouped((op for op in ops if op.inputs[1].is_plain), lambda op: op.inputs[0]))
+
+    def message(self, run: Run) -> str:
+        return f"`{self.ops[0].name}` multiplies by a {describe(self.ops[0].inputs[0])} sparse COO matrix."
+
+    def fix(self, run: Run) -> str:
+        once = "matrix = matrix.to_sparse_csr()  # once, before the loop"
+        backward = "\ntransposed = matrix.t().to_sparse_csr()  # for a custom Function's backward"
+        return once + backward * bool(self.ops[0].backward)
+
+    def trial(self, run: Run) -> Trial:
+        import torch
+
+        from torchtidy.measure.stand_ins import make_tensor
+
+        op = self.ops[0]
+        matrix, has_backward = op.inputs[0], bool(op.backward)
+        count = (matrix.contents and matrix.contents.nonzeros) or 0
+        where = torch.stack([torch.randint(size, (count,), device=matrix.device) for size in matrix.shape])
+        x = make_tensor(op.inputs[1]).requires_grad_(has_backward)
+        coo = torch.sparse_coo_tensor(
+            where, x.new_ones(count), matrix.shape, check_invariants=False
+        ).coalesce()
+        csr, transposed = coo.to_sparse_csr(), coo.t().coalesce().to_sparse_csr()
+        seed, plain = make_tensor(op.output), x.detach()
+        return Trial(
+            before=lambda: torch.autograd.grad(coo @ x, x, seed) if has_backward else coo @ x,
+            after=lambda: (csr @ plain, transposed @ seed if has_backward else None),
+            device=matrix.device,
+            basis=f"a product with {count:,} random nonzeros, as COO and as CSR",
+            per_step=len(self.ops),
+        )
+
+
+class BooleanIndex(Change):
+    """`x[mask] = y[mask]`. Each op first finds the mask's positions, and on a GPU waits for their number."""
+
+    safety = "close"
+
+    @classmethod
+    def find(cls, run: Run) -> Iterator[Change]:
+        pairs = []
+        for write in run.dataflow().named("index_put_"):
+            if write.opaque or write.args["accumulate"] or len(masks := write.args["indices"]) != 1:
+                continue
+            read = write.args["values"].producer
+            if read is None or read.name != "index" or read.args.get("indices") != masks:
+                continue
+            same_shape = read.inputs[0].shape == write.output.shape == masks[0].shape
+            if masks[0].dtype == "bool" and same_shape and sole_reader(read.output) is write:
+                pairs.append((read, write))
+        for group in _grouped(pairs, lambda pair: (place_of(pair[1].site), pair[1].output.shape)):
+            yield cls(in_order(op for pair in group for op in pair))
+
+    def message(self, run: Run) -> str:
+        return f"A mask picks elements of a {describe(self.ops[1].output)} tensor, only to put them back."
+
+    def fix(self, run: Run) -> str:
+        return "x.copy_(torch.where(mask, y, x))  # for x[mask] = y[mask]"
+
+    def trial(self, run: Run) -> Trial:
+        import torch
+
+        from torchtidy.measure.stand_ins import make_tensor
+
+        read = self.ops[0]
+        source = read.inputs[0]
+        x, y = make_tensor(source), make_tensor(source)
+        # In runs, as real masks are: a CPU mispredicts on a random one.
+        places = torch.arange(source.numel, device=source.device).view(source.shape)
+        mask = places % 64 < 64 * read.output.numel / source.numel
+        return Trial(
+            before=lambda: x.index_put_((mask,), y[mask]),
+            after=lambda: x.copy_(torch.where(mask, y, x)),
+            device=source.device,
+            basis="the masked copy at the recorded shape and density, against torch.where, without backward",
+            per_step=len(self.ops) / 2,
+        )
+
+
+class SlowProduct(Change):
+    """On a CPU, far below the rate at which this machine multiplies float32 matrices."""
+
+    @classmethod
+    def find(cls, run: Run) -> Iterator[Change]:
+        large = (
+            op for op in _working(run) if op.output.device == "cpu" and multiply_adds(op) >= _LARGE_PRODUCT
+        )
+        odd = (
+            op
+            for op in large
+            if not op.autocast and (_has_odd_dtype(op) or any(map(_is_scattered, op.inputs)))
+        )
+        for ops in _grouped(odd, lambda op: (op.output.dtype, _has_odd_dtype(op) or place_of(op.site))):
+            if _slowdown(run, ops) >= _LEAST_SLOWDOWN:
+                yield cls(ops)
+
+    def message(self, run: Run) -> str:
+        op = self.ops[0]
+        how = f"in {op.output.dtype}" if _has_odd_dtype(op) else "on a tensor with no contiguous dim"
+        return f"`{op.name}` {how} takes {_slowdown(run, self.ops):.0f} times what its size explains."
+
+    def fix(self, run: Run) -> str:
+        if _has_odd_dtype(self.ops[0]):
+            return "# Compute in float32 on this CPU. It holds integers exactly up to 2**24.\nx = x.float()"
+        return "x = x.contiguous()  # once, where the tensor is made"
+
+    def trial(self, run: Run) -> Trial:
+        from torchtidy.estimate.subgraph import Subgraph
+
+        op = max(self.ops, key=multiply_adds)
+        subgraph = Subgraph([op], run.dataflow())
+
+        def dense(op: Op) -> dict[str, Any]:
+            tensors = {name: given for name, given in op.args.items() if isinstance(given, Value)}
+            return {name: replace(value, stride=_dense(value)) for name, value in tensors.items()}
+
+        is_dtype = _has_odd_dtype(op)
+        return Trial(
+            before=subgraph.callable(),
+            after=subgraph.callable(dtypes={op.output.dtype: "float32"})
+            if is_dtype
+            else subgraph.callable(dense),
+            device="cpu",
+            basis=f"the largest was replayed as it was, and {'in float32' if is_dtype else 'contiguous'}",
+            per_step=sum(map(multiply_adds, self.ops)) / multiply_adds(op),
+        )
+
+
+def _working(run: Run) -> Iterator[Op]:
+    ops = (op for op in run.dataflow().ops if op.phase == "forward" and op.outputs and not op.opaque)
+    return (op for op in ops if not is_view(op) and all(v.is_plain and not v.is_number for v in op.outputs))
+
+
+def _grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _denormal_share(value: Value) -> float:
+    while value.contents is None and value.producer is not None and is_view(value.producer):
+        value = value.producer.inputs[0]
+    share = value.contents.denormal_share if value.contents else 0.0
+    return share if share >= _LEAST_DENORMAL else 0.0
+
+
+def _cores(run: Run) -> int:
+    return run.facts.cores if run.facts else 1
+
+
+def _is_constant_coo(value: Value) -> bool:
+    is_coo = value.contents is not None and bool(value.contents.nonzeros)
+    return is_coo and value.ndim == 2 and not value.requires_grad and maker_of(value) is None
+
+
+def _has_odd_dtype(op: Op) -> bool:
+    return op.output.dtype in ("float16", "bfloat16", "int16", "int32", "int64")
+
+
+def _is_scattered(value: Value) -> bool:
+    return value.is_plain and value.ndim > 1 and min(value.shape[-2:]) > 1 and 1 not in value.stride
+
+
+def _dense(value: Value) -> tuple[int, ...]:
+    strides = [1]
+    for size in value.shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return tuple(strides[: value.ndim])
+
+
+def _slowdown(run: Run, ops: list[Op]) -> float:
+    from torchtidy.measure.rates import multiply_adds_per_s
+
+    # Backward does two products for each of forward's.
+    work = sum(multiply_adds(op) * (3 if op.backward else 1) for op in ops)
+    return cost_s(run, ops) * multiply_adds_per_s(run.threads) / work

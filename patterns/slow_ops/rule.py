@@ -1,0 +1,64 @@
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchtidy.costs.op_sizes import cost_s
+from torchtidy.model.match import Match
+from torchtidy.model.run import Run
+from torchtidy.rules import Trial
+from torchtidy.rules.general import GeneralRule, is_costly
+
+from .changes import BooleanIndex, Change, Denormals, SlowProduct, SparseCoo, TooManyThreads
+
+
+class SlowOp(GeneralRule[Change]):
+    """An op takes far longer than its size explains, and one change makes it fast.
+
+    ## Why it is slow
+
+    Each of these is replayed with that one thing changed, and is reported only if it then runs faster.
+
+    | Cause | Change |
+    |---|---|
+    | denormal numbers, which many CPUs handle in microcode | flush them to zero |
+    | more threads than the process has cores | as many threads as cores |
+    | a product with a sparse COO matrix | CSR, converted once |
+    | a boolean mask that reads and writes the same places | `torch.where` |
+    | a dtype or strides for which the CPU has no fast product | float32, or a contiguous copy |
+
+    ## Example
+
+    ```python
+    labels[mask] = F.max_pool2d(labels, 3, 1, 1)[mask]
+    ```
+
+    ## Fix
+
+    ```python
+    labels = torch.where(mask, F.max_pool2d(labels, 3, 1, 1), labels)
+    ```
+    """
+
+    slug = "slow-op"
+    title = "An op that is slow for its size"
+    safety = "changes-training"
+
+    def find_in_run(self, run: Run) -> Iterator[Change]:
+        for kind in (Denormals, TooManyThreads, SparseCoo, BooleanIndex, SlowProduct):
+            yield from (change for change in kind.find(run) if is_costly(run, cost_s(run, change.ops)))
+
+    def describe(self, found: Change, run: Run) -> Match:
+        heaviest = max(found.ops, key=lambda op: cost_s(run, [op]))
+        return Match(
+            message=found.message(run),
+            fix=found.fix(run),
+            ops=found.ops,
+            site=heaviest.site,
+            count=len(found.ops),
+            safety=found.safety,
+            bound_s=cost_s(run, found.ops),
+            basis="what those ops and their backward take",
+        )
+
+    def trial(self, found: Change, run: Run) -> Trial:
+        return found.trial(run)
