@@ -84,6 +84,10 @@ class Recorder:
         self._end, self._failure = self._observer.position, self._observer.failure
         self.op_events = max(self._events() - len(self._notes), 0)
 
+    def lines(self) -> list[Line]:
+        """Those that ran, in order."""
+        return [note for note in self._notes if isinstance(note, Line)]
+
     def abandon_in_child(self) -> None:
         self._follower.stop()
 

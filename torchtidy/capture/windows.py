@@ -124,7 +124,7 @@ class Windows:
                 stopping.callback(window.recorder.stop)
         self._ended_in_compiled_call = not window.cut_off and is_in_compiled_call(sys._getframe())
         if window.memory and window.recorder and not window.cut_off:
-            window.memory.look_again([])
+            window.memory.look_again(window.recorder.lines() if window.steps else [])
         candidates = [*self.kept, window]
         if window.steps and not window.is_entry:
             self.kept = [kept for kept in self.kept if not (kept.is_superseded or kept.is_entry)]
