@@ -8,8 +8,10 @@ A cell is "same" for the same bits, "close" within `assert_close`'s defaults, an
 
 import argparse
 import copy
+import gc
 import math
 import random
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +23,6 @@ from torch.utils.checkpoint import checkpoint
 
 import torchtidy
 from benchmarks.architectures import ARCHITECTURES
-from benchmarks.cases import in_own_process
 from benchmarks.harness import steady_process
 from torchtidy.fx.rewrite import FAULT
 from torchtidy.measure.equivalence import tensor_difference
@@ -90,6 +91,7 @@ def _verdict(eager: dict[str, Any], ours: dict[str, Any]) -> str:
 def compare(name: str) -> tuple[list[str], list[str]]:
     """A verdict for each setting, and the passes that were applied."""
     architecture = ARCHITECTURES[name]
+    torch.compiler.reset()
     torch.manual_seed(0)
     eager = architecture.build()
     with torch.no_grad():
@@ -122,13 +124,14 @@ def main() -> None:
         parser.error(f"no such architecture: {', '.join(sorted(unknown))}")
     print(f"torch {torch.__version__}\n\n| architecture | {' | '.join(_SETTINGS)} | passes |")
     print("|---" * (len(_SETTINGS) + 2) + "|", flush=True)
+    gc.freeze()  # or each collection would go through all that the libraries imported
     counts: Counter[str] = Counter()
     for name in names:
         try:
-            verdicts, passes = in_own_process(compare, name, limit_s=900)
-        except RuntimeError as error:
+            verdicts, passes = compare(name)
+        except Exception:
             counts["crashed"] += 1
-            print(f"{name}: {error}", flush=True)
+            print(f"{name}: {traceback.format_exc()}", flush=True)
             continue
         counts.update(verdict.split()[0] for verdict in verdicts)
         counts["rewritten"] += bool(passes)

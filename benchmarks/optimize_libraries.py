@@ -7,6 +7,7 @@ eager twin, so it includes the calls in which `optimize` tries the original.
 """
 
 import argparse
+import sys
 import time
 from dataclasses import dataclass
 from statistics import median
@@ -19,7 +20,8 @@ from benchmarks.harness import interleaved, print_table, steady_process
 from benchmarks.libraries.common import seed
 from torchtidy.measure.equivalence import tensor_difference
 
-_CHECKED_STEPS, _ROUNDS = 3, 31
+_CHECKED_STEPS = 3
+_ROUNDS, _FEW_ROUNDS, _LONG_STEP_S = 31, 11, 0.2
 _LONGEST_FIRST_CALL_S, _LOWEST_SPEEDUP = 30, 0.95
 
 
@@ -45,7 +47,8 @@ def measure(case: Case) -> Result:
         verdicts.append(
             "DIFFER" if tensor_difference(wanted, got) else "same" if wanted.equal(got) else "close"
         )
-    before, after = interleaved([eager, fast], _ROUNDS, warm_up=0)
+    rounds = _FEW_ROUNDS if min(seconds) > _LONG_STEP_S else _ROUNDS
+    before, after = interleaved([eager, fast], rounds, warm_up=0)
     rewrites = fast.rewrites
     return Result(
         seconds[0],
@@ -64,6 +67,7 @@ def main() -> None:
     for case in cases("libraries", names=parser.parse_args().names):
         try:
             results[case.name] = in_own_process(measure, case)
+            print(case.name, results[case.name], file=sys.stderr)
         except RuntimeError as error:
             crashed.append(case.name)
             print(f"{case.name}: {error}")

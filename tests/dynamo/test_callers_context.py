@@ -190,3 +190,12 @@ def test_the_hook_of_an_unused_head_is_not_called(register, monkeypatch):
         getattr(head.weight, register)(lambda _, position=position: called.append(position))
     fast(X)[3].sum().backward()
     assert called == [3] and heads[0].weight.grad is None
+
+
+def test_function_transforms_around_it_work_through_the_whole_race():
+    fast = torchtidy.optimize(slow)
+    for _ in range(6):
+        fast(X)
+        for transform in (torch.func.jacrev, torch.vmap):
+            torch.testing.assert_close(transform(fast)(X), transform(slow)(X))
+    assert names(fast) == {"fuse-native"}

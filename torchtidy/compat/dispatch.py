@@ -100,6 +100,12 @@ def is_compilers_tensor(tensor: Any) -> bool:
     return type(tensor).__module__.startswith("torch._subclasses")
 
 
+def has_function_modes() -> bool:
+    """Other than the one that sets a default device."""
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+
+
 def has_dispatch_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

@@ -45,7 +45,7 @@ def _keeping_other_threads_draws() -> Iterator[None]:
     try:
         yield
     finally:
-        if before is not None and random.getstate() != before:
+        if before is not None and random.getstate() != before and not _rewinds_in_python():
             setstate = random.setstate
 
             def once(state: Any) -> None:
@@ -54,6 +54,12 @@ def _keeping_other_threads_draws() -> Iterator[None]:
                     setstate(state)
 
             random.setstate = once
+
+
+def _rewinds_in_python() -> bool:
+    """As earlier releases do, where a patch of the tracer's is enough."""
+    constants = torch._dynamo.convert_frame.preserve_global_state.__code__.co_consts
+    return any("setstate" in getattr(each, "co_names", ()) for each in constants)
 
 
 def run_frame_as_it_is(*, and_its_callees: bool) -> Any:

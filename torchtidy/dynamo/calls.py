@@ -29,7 +29,9 @@ def signature_of(owner: Hashable, arguments: Iterable[Any]) -> Signature:
     with compat.without_torch_function():
         for argument in arguments:
             given: Any = argument.__self__ if type(argument) is MethodType else argument
-            if issubclass(type(given), torch.Tensor) and not given.is_nested:
+            if issubclass(type(given), torch.Tensor) and not (
+                torch.nn.parameter.is_lazy(given) or given.is_nested
+            ):
                 shapes.append(given.shape)
             elif issubclass(type(given), torch.nn.Module):
                 # A layer may be made anew in each call, as in `nn.Softmax(-1)(x)`.

@@ -81,6 +81,8 @@ class OptimizedFunction:
     def _needs_original(self) -> bool:
         if compat.is_jit_or_fx_tracing() or compat.has_global_hooks():  # Dynamo keeps no guard on those
             return True
+        if compat.has_function_modes():  # which would hear of Dynamo's own calls
+            return True
         if compat.saved_tensor_hook() is not None:
             return compat.has_dispatch_modes()  # selective checkpointing chooses among the original's ops
         # A reentrant checkpoint's two runs are traced apart, and must draw the same numbers.

@@ -12,6 +12,7 @@ import torch
 
 from torchtidy import compat
 
+_MOST_CALLS = 10_000  # a hook that is never removed keeps a turn from ending
 _DEEPEST_RESULT, _MOST_MEMBERS = 4, 1000
 
 
@@ -43,8 +44,9 @@ class Turn:
         pack = compat.saved_tensor_hook()
         if pack is not None and not (self._saving and self._saving[-1]() is pack):
             self._saving.append(_reference(pack))
-        self.is_fair = self.is_fair and not is_observed()
-        self.sizes.append(size)
+        self.is_fair = self.is_fair and len(self.sizes) < _MOST_CALLS and not is_observed()
+        if self.is_fair:
+            self.sizes.append(size)
         self.is_running = True
         self._start()
         try:
