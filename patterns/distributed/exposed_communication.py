@@ -120,6 +120,7 @@ class ExposedCommunication(Pattern):
             safety=safety,
             events=run.trace.events(rows),
             site=site,
+            shortens_kernels=True,
             count=device.per_step(run, kernels.sum() + spans.sum()),
             **saving.bound("if all of it were hidden"),
         )

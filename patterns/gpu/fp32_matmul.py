@@ -64,6 +64,7 @@ class Fp32Matmul(Pattern):
             fix='torch.set_float32_matmul_precision("high")  # once, before training',
             events=run.trace.events(timeline.kernels.launchers(slow)),
             site=device.in_own_code(device.site_of_kernels(run, slow)),
+            shortens_kernels=True,
             count=device.per_step(run, np.count_nonzero(slow)),
             **saving.estimate(f"assuming that large matmuls run {timeline.gpu.tf32_speedup:g}x as fast"),
         )

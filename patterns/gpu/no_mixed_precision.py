@@ -100,6 +100,7 @@ class NoMixedPrecision(Pattern):
             events=run.trace.events(kernels.launchers(heavy)),
             edit=partial(autocast, run),
             site=device.in_own_code(device.site_of_kernels(run, heavy)),
+            shortens_kernels=True,
             count=device.per_step(run, np.count_nonzero(heavy)),
             net=on_top,
             **saving.estimate(basis),

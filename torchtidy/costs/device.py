@@ -18,10 +18,6 @@ from torchtidy.source.places import Site, is_framework
 from torchtidy.trace.columns import Column, Mask
 from torchtidy.trace.intervals import Intervals
 
-# Their fixes shorten kernels, and leave the host's time as it is.
-ABOUT_KERNELS = frozenset(
-    {"fp32-matmul", "no-mixed-precision", "misaligned-matmul", "layout-conversion", "exposed-communication"}
-)
 # A match whose fix wins back less than this share of the idle time beneath it is not the cause of that time.
 _EXPLAINING_SHARE = 0.25
 _SITE_SAMPLES = 9
@@ -62,8 +58,8 @@ def explained(run: Run) -> Mask:
     """The host events whose time the patterns that ran earlier have claimed, with all beneath them."""
     host, timeline = run.trace.host, run.timeline
     claimed = np.zeros(len(host), np.bool_)
-    for slug, matches in run.matches.items():
-        if slug in ABOUT_KERNELS or not matches:
+    for matches in run.matches.values():
+        if all(match.shortens_kernels for match in matches):
             continue
         rows = Work.of(run, matches).rows
         stated = [match.bound_s if match.modelled_s is None else match.modelled_s for match in matches]

@@ -47,6 +47,7 @@ class Match:
     bound_s: float | None = None  # per step
     saving_bytes: int | None = None  # what the fix frees at the peak. Such a finding is never minor
     basis: str = ""  # how the modelled saving or the bound was reached
+    shortens_kernels: bool = False  # the fix leaves the work, and the host's time, as they are
     net: bool = False  # the saving is what this fix adds once the other findings are fixed
     assumed: Mapping[UnknownNumber, float] = field(default_factory=dict)  # values for replay
     unreachable: str | None = None  # why `optimize` cannot apply the pattern's pass here

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from torchtidy.costs import timeline
 from torchtidy.costs.breakdown import Waste, breakdown
-from torchtidy.costs.device import ABOUT_KERNELS
 from torchtidy.costs.memory import step_memory
 from torchtidy.costs.tables import step_profile
 from torchtidy.costs.unseen_device import unseen_device
@@ -148,7 +147,7 @@ def _missing_lines(run: Run, summary: Summary) -> list[str]:
 
 def _waste(major: Sequence[tuple[Cause, Finding]], run: Run) -> Waste:
     """Faster arithmetic does not make the work any less real."""
-    needless = [pair for pair in major if pair[1].pattern not in ABOUT_KERNELS]
+    needless = [pair for pair in major if not pair[0].lead.shortens_kernels]
     is_bound = any(finding.estimate == "upper-bound" for _, finding in needless)
     return Waste(total_saving_s(needless, run), is_bound)
 
