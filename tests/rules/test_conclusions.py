@@ -1,9 +1,12 @@
 import subprocess
 import sys
+import time
 
 import pytest
+import torch
 
 import torchtidy
+from tests.support.live import profiled
 from tests.support.own_patterns import match, own_pattern
 from tests.support.trace_builder import TraceBuilder
 from torchtidy.estimate.unreplayed import unreplayed
@@ -59,6 +62,31 @@ def test_nothing_claims_the_whole_step(run):
     with own_pattern("a", on("outer", modelled_s=5.0)), own_pattern("b", lambda run: [match(bound_s=5.0)]):
         summary = summarize(run, only("a", "b"))
     assert max(f.saving_s for f in summary.findings) <= summary.total_saving_s < summary.step_time_s
+
+
+@pytest.mark.parametrize(
+    ("cause", "symptom", "reported"),
+    [
+        (on("outer", modelled_s=30e-6), on("inner", modelled_s=300e-6), ["symptom", "cause"]),
+        (on("outer", modelled_s=200e-6), on("inner", modelled_s=300e-6), ["cause"]),
+        (on("outer", modelled_s=30e-6), on("inner"), ["cause"]),  # a bound on work that the cause holds
+    ],
+)
+def test_a_cause_stands_for_a_symptom_only_if_it_takes_over_its_saving(run, cause, symptom, reported):
+    with own_pattern("cause", cause, explains=("symptom",)), own_pattern("symptom", symptom):
+        assert [f.pattern for f in summarize(run, only("cause", "symptom")).findings] == reported
+
+
+def test_no_saving_exceeds_what_its_lines_cost():
+    def step():
+        torch.ones(1).neg()
+        time.sleep(0.02)
+
+    with own_pattern("boast", lambda run: [match(ops=run.graph.named("neg"), modelled_s=1.0)]):
+        report = profiled(step, select="boast", threshold=0).report(benchmark=False)
+    (finding,) = report.findings
+    (line,) = [row for row in report.to_dict()["profile"]["lines"] if row["line"] == finding.line]
+    assert finding.saving_s == pytest.approx(line["time_s"])
 
 
 def test_a_symptom_is_set_aside_until_its_cause_is_refuted(run):

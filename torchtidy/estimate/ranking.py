@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from torchtidy.estimate.ceiling import cost_of_lines_s
 from torchtidy.model.finding import Finding, SourceLine
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
@@ -48,7 +49,7 @@ def finding_of(cause: Cause, estimate: Estimate, view: StepView | None) -> Findi
         finding.source = _source_around(statement)
     if user is not None and user != statement:
         finding.user_file, finding.user_line = user.file, user.line
-    keep_within_step(finding, run.step_time_s)
+    keep_within_step(finding, run.step_time_s, cost_of_lines_s(cause))
     if 0 < finding.cost_s < finding.saving_s:
         # Taking the profiler's share off is rough, and work costs at least what removing it saves.
         replayed_s = finding.benchmark.before_s if finding.benchmark else 0.0
@@ -64,9 +65,9 @@ def add_patch(finding: Finding, cause: Cause) -> None:
             finding.safety = edit.safety or finding.safety
 
 
-def keep_within_step(finding: Finding, step_s: float) -> None:
+def keep_within_step(finding: Finding, step_s: float, lines_s: float | None = None) -> None:
     def limited(seconds: float) -> float:
-        return float(min(max(seconds, 0.0), LARGEST_SHARE * step_s))
+        return float(min(max(seconds, 0.0), LARGEST_SHARE * step_s, lines_s or step_s))
 
     finding.saving_s = limited(finding.saving_s)
     finding.speedup = step_s / (step_s - finding.saving_s) if step_s > 0 else 1.0

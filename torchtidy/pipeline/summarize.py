@@ -12,6 +12,7 @@ from torchtidy.costs.tables import step_profile
 from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.errors import one_line
 from torchtidy.estimate.ranking import add_patch, finding_of
+from torchtidy.estimate.symptoms import with_costly_symptoms
 from torchtidy.estimate.total import total_saving_s
 from torchtidy.estimate.unreplayed import unreplayed
 from torchtidy.model.finding import Finding
@@ -44,11 +45,11 @@ def conclude(
     run: Run, settings: Settings, estimator: Estimator | None = None, budget: Budget | None = None
 ) -> Outcome:
     checked = check_patterns(run, settings, budget)
-    estimates = _estimate(checked, estimator or (lambda causes: [unreplayed(cause) for cause in causes]))
+    least_s = settings.threshold * run.step_time_s
+    estimates = _estimate(checked, estimator or (lambda causes: [*map(unreplayed, causes)]), least_s)
     view = _or_warning("timeline", timeline.step_view, checked)
     ranked = [(cause, finding_of(cause, estimate, view)) for cause, estimate in estimates.items()]
     ranked.sort(key=lambda pair: (-pair[1].saving_s, pair[1].pattern, pair[1].file or "", pair[1].line or 0))
-    least_s = settings.threshold * run.step_time_s
     ranked.sort(key=lambda pair: pair[1].is_minor(least_s))
     major = [pair for pair in ranked if not pair[1].is_minor(least_s)]
     for cause, finding in ranked[: len(major) + _MINOR_PATCHES]:
@@ -89,7 +90,7 @@ def conclude(
     return Outcome(summary, [cause.work.rows.tolist() for cause, _ in ranked])
 
 
-def _estimate(checked: Checked, estimator: Estimator) -> dict[Cause, Estimate]:
+def _estimate(checked: Checked, estimator: Estimator, least_s: float) -> dict[Cause, Estimate]:
     """Estimate until nothing more is refuted, since a refuted cause gives its symptoms back."""
     known: dict[tuple[Match, ...], Estimate] = {}
     refuted: set[Match] = set()
@@ -102,7 +103,14 @@ def _estimate(checked: Checked, estimator: Estimator) -> dict[Cause, Estimate]:
             else:
                 known[cause.matches] = estimate
         if all(cause.matches in known for cause in causes):
-            return {cause: known[cause.matches] for cause in causes}
+            break
+    return with_costly_symptoms(
+        {cause: known[cause.matches] for cause in causes},
+        checked.causes(refuted, with_symptoms=True),
+        checked.suppressed,
+        lambda symptom: estimator([symptom])[0],
+        least_s,
+    )
 
 
 def _or_warning(what: str, analysis: Callable[[Run], T], checked: Checked) -> T | None:

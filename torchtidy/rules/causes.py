@@ -90,7 +90,7 @@ class Checked:
     warnings: list[str] = field(default_factory=list)
     budget: Budget | None = None
 
-    def causes(self, refuted: Collection[Match] = ()) -> list[Cause]:
+    def causes(self, refuted: Collection[Match] = (), *, with_symptoms: bool = False) -> list[Cause]:
         """A match whose fix was refuted explains nothing. One that the user suppressed still does."""
         standing = {
             pattern: [match for match in matches if match not in refuted]
@@ -104,7 +104,7 @@ class Checked:
             covering = (m for other, found in standing.items() if pattern.slug in other.covers for m in found)
             covered = {op for match in covering for op in match.ops}
             by_place = defaultdict(list)
-            for match in _apart_from(explaining, matches, self.run):
+            for match in matches if with_symptoms else _apart_from(explaining, matches, self.run):
                 if match not in self.suppressed and not (match.ops and covered.issuperset(match.ops)):
                     by_place[_place(match)].append(match)
             causes += [Cause(self.run, pattern, tuple(group)) for group in by_place.values()]
