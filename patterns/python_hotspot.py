@@ -185,7 +185,8 @@ def _is_in(files: re.Pattern[str], frames: tuple[Frame, ...]) -> bool:
 def _cause_of(site: Site) -> KnownCause | None:
     beneath = site.frames[: site.frames.index(site.user)] if site.user else site.frames
     cause = next((cause for cause in _CAUSES if _is_in(cause.frames, beneath)), None)
-    return None if cause is _PER_SAMPLE and not _is_in(_LOADER, site.frames) else cause
+    # A loader's other time, such as the start of its workers, is for the loader's own patterns.
+    return cause if (cause is _PER_SAMPLE) == _is_in(_LOADER, site.frames) else None
 
 
 def _line_of(site: Site, cause: KnownCause | None) -> Frame:

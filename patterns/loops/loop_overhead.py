@@ -98,7 +98,8 @@ class LoopOverhead(GeneralRule[Overhead]):
                 "# Loop only over the entries that have data:\nfor i in counts.nonzero().flatten().tolist():"
             )
         elif found.scans:
-            why = f"each goes through a whole {describe(found.scans[0].output)} tensor to find its own part"
+            scanned = max((value for op in found.scans for value in op.inputs), key=lambda value: value.numel)
+            why = f"each goes through a whole {describe(scanned)} tensor to find its own part"
             fix = _for_masks(found.scans)
         else:
             why = (

@@ -113,6 +113,9 @@ def _time_in_hooks(run: Run) -> dict[Op, float]:
 
 
 def _time_by_row(run: Run) -> list[float]:
-    ledger = run.shared(Ledger.of)
-    times: list[float] = np.bincount(ledger.op + 1, ledger.time, len(run.trace.host) + 1)[1:].tolist()
+    """With all that lies beneath each event."""
+    ledger, host = run.shared(Ledger.of), run.trace.host
+    own = np.bincount(ledger.op + 1, ledger.time, len(host) + 1)[1:]
+    before = np.append(0.0, own.cumsum())
+    times: list[float] = (before[host.stop] - before[:-1]).tolist()
     return times

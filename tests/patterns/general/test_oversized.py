@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.general import found, matched, run_trial, text_at
 from tests.support.live import profiled
+from torchtidy.costs.op_sizes import cost_s
 from torchtidy.patterns.oversized.copied_axes import CopiedAxes
 
 torch.manual_seed(0)
@@ -160,3 +161,10 @@ def test_a_hook_that_runs_backward_or_raises_leaves_the_recording_whole():
     run = profiled(step).run()
     assert run.warnings == []
     assert run.graph.named("cos") and run.graph.in_hooks.named("exp") and not run.graph.in_hooks.named("sin")
+
+
+def test_the_cost_of_an_op_takes_in_its_backward():
+    wide = torch.randn(512, 512, requires_grad=True)
+    run = profiled(lambda: wide.repeat(8, 1)[0].sum().backward()).run()
+    (select,) = run.graph.named("select")
+    assert cost_s(run, [select]) >= cost_s(run, select.backward) > cost_s(run, run.graph.named("ones_like"))
