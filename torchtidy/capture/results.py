@@ -136,7 +136,10 @@ def _lost_device_warning(device: torch.device) -> str:
     warning = f"The profiler could not reach {device}."
     if kineto_errors:
         return f"{warning} Kineto said: {'; '.join([*kineto_errors][:2])}"
-    return f"{warning} Another tool may hold CUPTI (Nsight, DCGM), or the driver may refuse profiling."
+    return (
+        f"{warning} Another tool may hold CUPTI (Nsight, DCGM), the driver may refuse profiling, or this "
+        "process's first profile was of the CPU alone."
+    )
 
 
 def _short_run_warning(window: Window) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torchtidy.errors import TorchtidyError, one_line
@@ -71,6 +71,7 @@ def merge_reports(paths: Sequence[str], settings: Settings) -> Summary:
         return stored.load(paths[0])
     warnings: list[str] = []
     files = [file for file in map(_reduce_report, paths) if isinstance(file, RankFile)]
+    files = [replace(file, path=f"rank {file.rank}") for file in files]  # warnings name them by it
     summary = merge_ranks(assign_ranks(files, warnings), settings)
     summary.warnings[:0] = warnings
     return summary
