@@ -27,6 +27,7 @@ from torchtidy.source.places import Frame, Site, is_library
 
 from .dropped_gradients import dropped_gradients
 from .encoder_layers import EncoderLayerCall, encoder_layer_calls
+from .inference_paths import caveat_without_autograd, safety_without_autograd
 
 _FEWEST_WEIGHTS = 3  # more than one linear layer has
 _CLEARS = frozenset({"zero_", "_foreach_zero_", "detach", "detach_"})
@@ -114,11 +115,11 @@ def _without_backward(
             fix=_NO_GRAD,
             ops=ops,
             site=site,
-            safety="close" if fusable else "exact",
+            safety=safety_without_autograd(ops),
             trial=partial(_no_grad_trial, fusable),
             modelled_s=_recording_s(run, ops, [op for call in fusable for op in call.ops]),
             basis="a typical cost for each op that autograd records",
-        )
+        ).with_caveats(caveat_without_autograd(run, ops))
 
 
 def _is_held(graph: Graph, op: Op) -> bool:
@@ -158,19 +159,21 @@ def _dropped(run: Run, graph: Graph, trained: set[int]) -> Iterator[Match]:
         has_other_pass = sum(len(op.backward) for op in found.ops) > len(found.nodes)
         elsewhere = _callers([op for op in graph.ops if op.backward and op not in members])
         nodes_s = critical_s(run, [run.trace.event(row) for node in found.nodes for row in node.events])
+        untracked = [] if has_other_pass or found.is_crossed else found.ops
         yield Match(
             message=f"A backward pass computes gradients for {len(found.parameters)} parameters"
             f"{_owners(found.parameters)}, that are cleared before any update reads them.",
             fix=_ONLY_INPUTS if found.is_crossed else _DETACH if has_other_pass else _NO_GRAD,
             ops=found.nodes,
             site=_model_call(found.ops[0], elsewhere),
+            safety=safety_without_autograd(untracked),
             trial=partial(_frozen_trial, found.ops, found.parameters),
             modelled_s=nodes_s / 2 if found.is_crossed else None,
             bound_s=nodes_s,
             basis="the weights' half of those layers' backward"
             if found.is_crossed
             else "the part of that backward pass that leads only to those weights",
-        )
+        ).with_caveats(caveat_without_autograd(run, untracked))
 
 
 def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> Iterator[Match]:
@@ -198,11 +201,11 @@ def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> 
         fix=_freezing(is_clipped),
         ops=[node for op in ops for node in op.backward],
         site=_model_call(ops[0], elsewhere),
-        safety="changes-training" if is_clipped else "exact",
+        safety="changes-training" if is_clipped else safety_without_autograd(ops),
         trial=partial(_frozen_trial, ops, unused),
         bound_s=critical_s(run, nodes),
         basis="the backward of every op that reads those weights, or leads only to them",
-    )
+    ).with_caveats(caveat_without_autograd(run, ops))
 
 
 def _owners(parameters: list[Value]) -> str:

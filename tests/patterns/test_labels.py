@@ -20,6 +20,24 @@ def label(slug, step):
     return cause.lead.safety or cause.pattern.safety
 
 
+def encoder_features(padded):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 6, 16), torch.arange(6) >= torch.tensor([[6], [2]])
+    return lambda: encoder(x, src_key_padding_mask=padding if padded else None).mean(1)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(("padded", "expected"), [(True, CHANGES), (False, "close")])
+def test_an_encoder_without_autograd_takes_its_fast_path(padded, expected):
+    features, head = encoder_features(padded), nn.Linear(16, 2)
+    optimizer = torch.optim.SGD(head.parameters(), 0.1)
+    assert label("unused-gradients", lambda: features().argmax().item()) == expected
+    assert (
+        label("unused-gradients", lambda: (head(features()).sum().backward(), optimizer.step())) == expected
+    )
+    assert torch.allclose(features(), torch.no_grad()(features)(), atol=1e-5) != padded
+
+
 def grown(piece_of):
     result = torch.empty(0, 4)
     for number in range(5):
