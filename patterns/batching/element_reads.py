@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from torchtidy.graph.families import PICKS, READS
 from torchtidy.graph.ops import Graph, Op, Value
 
+from .selects import split_into_loops
+
 _FEWEST_READS = 16
 _LONGEST_CHAIN = 12  # ops between a tensor and one read of it
 
@@ -45,7 +47,7 @@ def element_reads(graph: Graph) -> list[ElementReads]:
             )
     found = []
     for reads in by_function.values():
-        for loop in _loops(reads):
+        for loop in split_into_loops(reads, lambda read: read.op):
             group = ElementReads(loop)
             # A read or two of each of many tensors is logging, not a walk through one.
             if len(loop) >= max(_FEWEST_READS, 4 * len(group.sources)) and _unchanged_meanwhile(group, graph):
@@ -80,19 +82,6 @@ def _trace_back(op: Op, graph: Graph) -> Read | None:
 def _is_small_step(op: Op) -> bool:
     """Whether it can be done for all elements at once: it sees only what was picked, and changes nothing."""
     return not (op.opaque or op.writes or op.random or op.backward or any(v.is_parameter for v in op.inputs))
-
-
-def _loops(reads: list[Read]) -> list[list[Read]]:
-    """Lines that take turns belong to one loop."""
-    last_of = {read.op.site.statement: position for position, read in enumerate(reads)}
-    loops: list[list[Read]] = []
-    end = -1
-    for position, read in enumerate(reads):
-        if position > end:
-            loops.append([])
-        loops[-1].append(read)
-        end = max(end, last_of[read.op.site.statement])
-    return loops
 
 
 def _unchanged_meanwhile(group: ElementReads, graph: Graph) -> bool:

@@ -49,12 +49,10 @@ class IndexingLoop:
         """Inside a loop that has to stay, the same lines run again and again. This is their first run."""
 
         def first_at_its_lines(parts: Sequence[_Part]) -> list[_Part]:
-            firsts: dict[frozenset[object], _Part] = {}
+            firsts: dict[object, _Part] = {}
             for part in parts:
-                nodes = frozenset(
-                    expressions.of(op) or op.site.statement for op in part.ops if len(op.outputs) == 1
-                )
-                firsts.setdefault(nodes, part)
+                last = part.ops[-1]
+                firsts.setdefault((last.site.statement, last.name, expressions.of(last)), part)
             return list(firsts.values())
 
         expressions = self.graph.shared(Expressions)

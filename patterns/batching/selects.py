@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torchtidy.graph.cuts import cuts
 from torchtidy.graph.families import SLICES
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.similarity import Similarity, first_work
+from torchtidy.source.statements import place_of
+
+_T = TypeVar("_T")
 
 _MIN_SELECTS = 4
 _MAX_SPARSENESS = 4  # pieces that `unbind` makes, for each that is used
@@ -62,7 +66,26 @@ def find_selects(graph: Graph) -> list[Selects]:
         group = groups.setdefault(key, Selects([], dim, width, []))
         group.ops.append(op)
         group.starts.append(start)
-    return [group for group in groups.values() if _is_loop(group)]
+    loops = (
+        Selects([op for op, _ in loop], group.dim, group.width, [start for _, start in loop])
+        for group in groups.values()
+        for loop in split_into_loops(list(zip(group.ops, group.starts, strict=True)), lambda pair: pair[0])
+    )
+    return list(filter(_is_loop, loops))
+
+
+def split_into_loops(items: list[_T], op_of: Callable[[_T], Op]) -> list[list[_T]]:
+    """Statements that take turns belong to one loop, and one that starts after they end to another."""
+    places = [place_of(op_of(item).site) for item in items]
+    last_of = {place: position for position, place in enumerate(places)}
+    loops: list[list[_T]] = []
+    end = -1
+    for position, (item, place) in enumerate(zip(items, places, strict=True)):
+        if position > end:
+            loops.append([])
+        loops[-1].append(item)
+        end = max(end, last_of[place])
+    return loops
 
 
 def _takes_everything(op: Op) -> bool:

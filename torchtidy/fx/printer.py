@@ -10,7 +10,7 @@ from math import isfinite, prod
 from typing import Any
 
 from torchtidy.fx.call_text import Text, call_text, literal
-from torchtidy.fx.calls import FUNCTION, LITERAL
+from torchtidy.fx.calls import FUNCTION, LITERAL, operator_for, schema_of
 from torchtidy.fx.shape_text import ShapeText
 from torchtidy.graph.families import CATS, JOINS
 from torchtidy.graph.names import Names, variable_stem
@@ -119,6 +119,8 @@ class _Printer:
             own = self._names.result(old)
             code.results[old] = own if own and own not in code.results.values() else self._fresh(stem)
         targets = [code.results[old] for old in pending]
+        changed = [pair for pair in zip(targets, texts, strict=True) if pair[0] != pair[1]]
+        targets, texts = map(list, zip(*changed, strict=True)) if changed else (targets, texts)
         together = f"{', '.join(targets)} = {', '.join(texts)}"
         # One statement reads all its inputs before it overwrites any.
         overwrites = not set(targets).isdisjoint(code.inputs.values())
@@ -165,7 +167,7 @@ class _Printer:
             text = self._names.number(given)
             if text is None and self._names.is_assumed(given):
                 return Text(self._input(given, None, name, "the same as before"), given)
-            return Text(text, given) if text else self._number(given)
+            return Text(text, given) if text else self._number(op, name, given)
         if text := self._names.number(given, name):
             return Text(text, given)
         if name == "normalized_shape" and isinstance(given, list):
@@ -176,8 +178,10 @@ class _Printer:
             return [Text(self._shapes.size(size, op), size) for size in given]
         return given
 
-    def _number(self, number: float) -> float:
-        if isfinite(number) and number not in (0, 1, -1):
+    def _number(self, op: Op, name: str, number: float) -> float:
+        arguments = schema_of(operator_for(op.name, op.overload)).arguments if name else ()
+        is_default = any((each.name, each.default) == (name, number) for each in arguments)
+        if isfinite(number) and number != -1 and not is_default:
             self._fixed(number)
         return number
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torchtidy.graph.layout import same_strides
 from torchtidy.graph.ops import Op, Value
 from torchtidy.graph.view_calls import reshaping
 
@@ -47,8 +48,8 @@ class ShapeText:
             widths = self._named(sizes[0], "width") if even else None
             widths = widths or (self._fixed(sizes[0]) if even else f"[{', '.join(map(self._fixed, sizes))}]")
             return f".split({widths}, {args['dim']})"
-        if op.name == "clone" and args["memory_format"] and op.output.stride == source.stride:
-            return ".clone()"
+        if op.name == "clone" and args["memory_format"] == "contiguous_format":
+            return ".clone()" if same_strides(op.output, source) else ".contiguous()"
         return "" if op.name in ("lift_fresh", "alias") else None
 
     def size(self, size: int, near: Op | Value) -> str:

@@ -234,10 +234,16 @@ class Substitution:
             return None
         # `reshape` and `contiguous` choose by the strides whether to share memory.
         same_choice = all(
-            is_view_of(before, op) == is_view_of(after, redone)
+            is_view_of(before, op) == is_view_of(after, redone) or self._is_never_written(before, op)
             for before, after in zip(op.outputs, redone.outputs, strict=True)
         )
         return redone.outputs if same_choice else None
+
+    def _is_never_written(self, result: Value, op: Op) -> bool:
+        """Only a recording shows all that a step does with a tensor."""
+        return self._graph.recorded and not any(
+            self._graph.writers(each, op) for each in (result, *op.inputs)
+        )
 
 
 def _reads_layout(op: Op) -> bool:

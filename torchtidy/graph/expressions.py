@@ -48,6 +48,8 @@ class Expressions:
                     self.of(user, depth + 1)
             if op not in self._nodes:
                 fitting = [node for node in _candidates(op, statement) if _fits(node, op)]
+                if len(fitting) > 1 and _callees(op)[:1] == ["forward"]:
+                    fitting = [node for node in fitting if not self._runs_another_op(node, op)]
                 self._nodes[op] = None
                 if (node := fitting[0] if len(fitting) == 1 else self._by_order(op, fitting)) is not None:
                     self._bind(op, node)
@@ -56,6 +58,11 @@ class Expressions:
     def operands(self, op: Op) -> list[Operand]:
         node = self.of(op)
         return [] if node is None else _operands(node, op) or []
+
+    def _runs_another_op(self, call: ast.AST, layer: Op) -> bool:
+        """Any call may be that of a layer, but for the tensor methods that the same line is seen to run."""
+        others = self._graph.named(called_name(call)) if isinstance(call, ast.Call) else []
+        return any(op.site.statement == layer.site.statement and not _callees(op) for op in others)
 
     def _by_order(self, op: Op, fitting: list[ast.AST]) -> ast.AST | None:
         """Calls that stand side by side, as in `zip(x.split(2), y.split(2))`, run from left to right."""
@@ -98,6 +105,8 @@ def _candidates(op: Op, statement: Statement) -> Iterator[ast.AST]:
 
 
 def _may_run(node: ast.AST, op: Op) -> bool:
+    if isinstance(node, (ast.Name, ast.Constant, ast.expr_context, ast.operator)):
+        return False
     callees, name = _callees(op), kind(op)
     if isinstance(node, ast.Call):
         called = called_name(node)
@@ -137,7 +146,7 @@ def _may_give(node: ast.expr, given: Any, op: Op, depth: int) -> bool:
     if _may_run(node, maker):
         return not depth or _fits(node, maker, depth - 1)
     if len(maker.outputs) > 1 or isinstance(node, ast.NamedExpr):
-        return True
+        return not isinstance(node, ast.Constant)
     if isinstance(node, ast.Call):  # one that runs no op here, such as `float()`, or Python's `sum`
         passed = [getattr(node.func, "value", node.func), *node.args[:1]]
         return called_name(node) == "sum" or any(_may_run(each, maker) for each in passed)

@@ -97,9 +97,16 @@ def statement_at(frame: Frame | None) -> Statement | None:
     """None without source, or where the file's line is not in the frame's function, as after an edit."""
     if frame is None or not (source := source_of(frame.file)).statements_on(frame.line):
         return None
-    statement = Statement(source, frame.line)
-    names = {getattr(node, "name", "") for node in (statement.node, *source.ancestors(statement.node))}
-    return statement if frame.function in names or not frame.function.isidentifier() else None
+    known = source.shared(_by_frame)
+    if frame not in known:
+        statement = Statement(source, frame.line)
+        names = {getattr(node, "name", "") for node in (statement.node, *source.ancestors(statement.node))}
+        known[frame] = statement if frame.function in names or not frame.function.isidentifier() else None
+    return known[frame]
+
+
+def _by_frame(source: SourceFile) -> dict[Frame, Statement | None]:
+    return {}
 
 
 def statement_of(site: Site) -> Statement | None:

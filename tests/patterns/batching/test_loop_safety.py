@@ -270,3 +270,16 @@ def test_an_op_for_which_vmap_would_loop_is_declined_in_silence():
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         assert_declined(histograms, randn(N, 4, grad=False), because="`histc` cannot be batched")
+
+
+@pytest.mark.parametrize(
+    "name", ["median", "nanmedian", "max", "min", "amax", "mode", "msort", "prod", "norm", "logsumexp"]
+)
+def test_ties_get_the_gradient_that_they_did(name):
+    def loop(x):
+        extra = {"norm": (float("inf"),), "logsumexp": (0,)}.get(name, ())
+        results = [getattr(x[i], name)(*extra) for i in range(N)]
+        return torch.stack([each[0] if isinstance(each, tuple) else each for each in results])
+
+    result = rewritten(loop, (torch.arange(N * 9.0).view(N, 9) % 3).requires_grad_())
+    assert any("ties" in entry.detail for entry in result.declined) == name.endswith("median")

@@ -160,3 +160,44 @@ def test_a_loop_over_a_numpy_range_says_that_optimize_cannot_reach_it():
 
     ((_, match),) = matches(step, "for-loop-indexing")
     assert "NumPy" in match.unreachable
+
+
+def test_two_loops_over_one_tensor_are_two_findings():
+    x = torch.randn(12, 4, requires_grad=True)
+
+    def step():
+        forward = backward = torch.zeros(4)
+        for t in range(12):
+            forward = (forward + x[t]).tanh()
+        for t in reversed(range(12)):
+            backward = (backward * x[t]).sin()
+        (forward + backward).sum().backward()
+
+    found = [match for _, match in matches(step, "for-loop-indexing")]
+    assert [match.count for match in found] == [12, 12]
+    assert found[0].site.statement.line + 2 == found[1].site.statement.line
+
+
+def test_an_inner_loop_is_advised_on_once_and_with_the_outer_variable():
+    moves, scores = torch.randn(5, 5, requires_grad=True), torch.randn(7, 5)
+
+    def step():
+        alpha = torch.zeros(5)
+        for score in scores:
+            alpha = torch.stack([(alpha + moves[k] + score[k]).logsumexp(0) for k in range(5)])
+        alpha.sum().backward()
+
+    ((_, match),) = matches(step, "for-loop-indexing")
+    assert match.fix == "alpha = (alpha + moves + score[:, None]).logsumexp(1)"
+
+
+def test_alike_terms_that_are_written_out_are_no_loop():
+    m, x, y = torch.randn(4, 50, 3, 3, requires_grad=True), torch.randn(50), torch.randn(50)
+
+    def step():
+        u = m[:, :, 0, 0] * x + m[:, :, 0, 1] * y + m[:, :, 0, 2]
+        v = m[:, :, 1, 0] * x + m[:, :, 1, 1] * y + m[:, :, 1, 2]
+        w = m[:, :, 2, 0] * x + m[:, :, 2, 1] * y + m[:, :, 2, 2]
+        (u / w + v / w).sum().backward()
+
+    assert not matches(step, "for-loop-indexing")

@@ -334,3 +334,52 @@ def test_dynamic_shapes_compile_once():
 @pytest.mark.parametrize("fn", [spellings.ATTENTIONS[0], spellings.ATTENTIONS[1], spellings.ATTENTIONS[3]])
 def test_attention_on_cuda(fn):
     fused(fn, *heads(device="cuda"))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+@pytest.mark.parametrize("hidden", ["queries", "transposed"])
+def test_cuda_kernels_take_a_mask_whose_keys_are_not_dense(hidden, fill):
+    inputs = tensors(*[(2, 4, 100, 64)] * 3, device="cuda")
+    mask = torch.zeros(2, 1, 100, 1 if hidden == "queries" else 100, dtype=torch.bool, device="cuda")
+    fast = torchtidy.optimize(lambda q, k, v, mask: masked(q, k, v, mask, fill))
+    result = fast(*inputs, mask if hidden == "queries" else mask.mT)
+    result.sum().backward()
+    assert [entry.name for entry in fast.rewrites.applied] == ["fuse-native"]
+    assert result.shape == inputs[0].grad.shape
+
+
+@pytest.mark.parametrize("size", [1, 200])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda q, k, v: masked(q, k, v, future(q), -1e4),
+        lambda q, k, v: masked(q, k, v, k[:, :1, None, :, 0] > 0, -1e4),
+        lambda q, k, v: biased(q, k, v, future(q) * -1e4),
+        lambda q, k, v: biased(q, k, v, torch.full((6, 6), -1e4).triu(1)),
+    ],
+)
+def test_large_scores_outweigh_a_mild_fill_as_they_did(fn, size):
+    q, k, v = heads(requires_grad=False)
+    fast = torchtidy.optimize(fn)
+    torch.testing.assert_close(fast(q * size, k * size, v), fn(q * size, k * size, v), atol=1e-3, rtol=1e-3)
+    assert "fuse-native" in [entry.name for entry in fast.rewrites.applied]
+
+
+@pytest.mark.parametrize(
+    "guard", [lambda x: x.nan_to_num(neginf=0), lambda x: x.clamp(min=-500), lambda x: x]
+)
+def test_a_probability_that_underflows_gives_what_it_did(guard):
+    def fn(x):
+        return guard(x.softmax(-1).log())
+
+    x = torch.tensor([[0.0, -102.0, -300.0], [1.0, 2.0, 3.0]])  # a denormal probability, and a zero
+    assert fused(fn, x) == ["log_softmax"]
+
+
+def test_what_needs_a_check_of_values_is_declined_on_other_devices():
+    hidden = torch.ones(6, 6, dtype=torch.bool, device="meta")
+    mild = on_meta(lambda q, k, v, hidden: masked(q, k, v, hidden, -1e4), *heads(device="meta"), hidden)
+    guarded = on_meta(lambda x: x.softmax(-1).log().nan_to_num(), *tensors((4, 8), device="meta"))
+    assert not mild.modified and "outweigh" in mild.declined[0].detail
+    assert not guarded.modified and "nan_to_num" in guarded.declined[0].detail
