@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchtidy.costs import stacks
-from torchtidy.costs.slices import BACKWARD, FORWARD, NOWHERE, PYTHON, Slices
+from torchtidy.costs.slices import BACKWARD, FORWARD, NOWHERE, PYTHON, Slices, pick
 from torchtidy.model.run import Run
 from torchtidy.source.places import Site
 from torchtidy.trace.columns import RUNTIME, Column
 from torchtidy.trace.intervals import Intervals
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 # The columns of `Ledger.by_site`. The first three are the kinds of time.
 OPS, HOST, DEVICE = range(3, 6)
@@ -71,26 +72,27 @@ class Ledger:
         total = host_time.sum() + fixed
         scale = run.step_time_s / total if total else 0.0
 
-        op_rows = np.append(slices.ops.rows, -1)[slices.op]
-        count = np.zeros(len(op_rows))
-        typical = timeline.steady_host[slices.ops.rows]
-        np.add.at(count, slices.at(slices.ops.start[typical]), 1 / period.count)
-        launch = np.where(device.launch >= 0, slices.at(np.append(trace.host.start, 0)[device.launch]), -1)
+        op_rows = pick(slices.ops.rows, slices.op, -1)
+        begins = np.bincount(
+            slices.at(slices.ops.start[timeline.steady_host[slices.ops.rows]]), None, len(op_rows)
+        )
+        launch = np.where(device.launch >= 0, slices.at(pick(trace.host.start, device.launch, 0)), -1)
+        launched_kind = pick(slices.kind, launch, FORWARD)
+        launched_kind[launched_kind == PYTHON] = FORWARD
 
-        def with_launches(column: Column, unlinked: int) -> Column:
-            return np.append(column, np.append(column, unlinked)[launch])
+        def joined(of_slices: NDArray[Any], of_device: NDArray[Any], factor: float = 1.0) -> Floats:
+            return np.concatenate((of_slices * factor, of_device * factor), dtype=np.float32)
 
-        launched_kind = np.append(np.where(slices.kind == BACKWARD, BACKWARD, FORWARD), FORWARD)[launch]
         return cls(
             sites=slices.sites,
-            site=with_launches(slices.site, NOWHERE),
+            site=np.append(slices.site, pick(slices.site, launch, NOWHERE)),
             kind=np.append(slices.kind, launched_kind),
-            op=with_launches(op_rows, -1),
-            kernel=np.append(np.full(len(op_rows), -1), np.arange(len(device))),
-            count=np.append(count, timeline.steady_device / period.count),
-            time=np.append(host_time, device_time).astype(np.float64) * float(scale),
-            host=np.append(host, np.zeros(len(device))),
-            device=np.append(np.zeros(len(op_rows)), device.duration * timeline.steady_device * per_step),
+            op=np.append(op_rows, pick(op_rows, launch, -1)),
+            kernel=np.arange(-len(op_rows), len(device), dtype=np.int32).clip(-1),
+            count=joined(begins, timeline.steady_device, 1 / period.count),
+            time=joined(host_time, device_time, scale),
+            host=joined(host, np.zeros(len(device))),
+            device=joined(np.zeros(len(op_rows)), device.duration * timeline.steady_device, per_step),
         )
 
 
@@ -100,7 +102,7 @@ def by_site(run: Run) -> Floats:
     is_call = (
         (ledger.kernel < 0)
         & (ledger.kind == FORWARD)
-        & (np.append(run.trace.host.kind, RUNTIME)[ledger.op] != RUNTIME)
+        & (pick(run.trace.host.kind, ledger.op, RUNTIME) != RUNTIME)
     )
     times = (ledger.time * (ledger.kind == kind) for kind in (FORWARD, BACKWARD, PYTHON))
     columns = (*times, ledger.count * is_call, ledger.host, ledger.device)

@@ -9,7 +9,7 @@ import numpy as np
 
 from torchtidy.costs.arithmetic import demand_of
 from torchtidy.costs.ledger import Floats, Ledger
-from torchtidy.costs.slices import BACKWARD, Slices
+from torchtidy.costs.slices import BACKWARD, Slices, pick
 from torchtidy.graph.recording.backward import EVALUATE
 from torchtidy.model.profile import OpCost
 from torchtidy.model.run import Run
@@ -97,10 +97,12 @@ def _by_shapes(run: Run) -> dict[_Key, _Calls]:
         ((ledger.op >= 0) | (ledger.kernel >= 0)) & (ledger.count + ledger.time + ledger.host > 0)
     )
     op, is_backward = ledger.op[entries], ledger.kind[entries] == BACKWARD
-    kernel = np.append(device.name, -1)[ledger.kernel[entries]].astype(np.int64)
-    name, arguments = np.append(host.name, -1)[op], np.append(host.arguments, -1)[op]
-    named = ((kernel + 1) * (len(host.names) + 1) + name + 1) * 2 + is_backward
-    _, first, group = np.unique(named * (len(host.argument_table) + 1) + arguments + 1, True, True)
+    kernel = pick(device.name, ledger.kernel[entries], -1)
+    parts = kernel, pick(host.name, op, -1), pick(host.arguments, op, -1), is_backward
+    sizes = len(device.names) + 1, len(host.names) + 1, len(host.argument_table) + 1, 2
+    signature = np.ravel_multi_index(parts, sizes, mode="wrap")
+    distinct, first = np.unique(signature, return_index=True)
+    group = distinct.searchsorted(signature)
     columns = ledger.count, ledger.time, ledger.host, ledger.device
     sums = np.stack([np.bincount(group, column[entries], len(first)) for column in columns], axis=1)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchtidy.costs import stacks
 from torchtidy.graph.recording.file import MARK
@@ -28,19 +30,25 @@ _APPROACH_NS = 30_000
 _BOOKKEEPING = rf"^(?:ProfilerStep#|unfinished|{MARK}|{BACKWARD_RANGE})"
 
 
+def pick(values: NDArray[Any], positions: Column, missing: int) -> NDArray[Any]:
+    """With `missing` at position -1 and past the end. The dtype is kept, since a large trace has millions."""
+    picked: NDArray[Any] = np.append(values, values.dtype.type(missing))[positions]
+    return picked
+
+
 class Succession:
     """Host events in order of time. Where threads overlap, the event that began first keeps the time."""
 
     def __init__(self, run: Run, chosen: Mask) -> None:
         host = run.trace.host
-        rows = np.flatnonzero(host.outermost(chosen))
+        rows = np.flatnonzero(host.outermost(chosen)).astype(np.int32)
         self.rows = rows[np.argsort(host.start[rows], kind="stable")]
         self.end = np.maximum.accumulate(host.end[self.rows])
         self.start = np.maximum(host.start[self.rows], np.append(0, self.end)[:-1])
 
     def at(self, times: Column) -> Column:
         """The position of the event that runs at each time, or -1."""
-        following = self.end.searchsorted(times, "right")
+        following = self.end.searchsorted(times, "right").astype(np.int32)
         return np.where(self.start.searchsorted(times, "right") > following, following, -1)
 
     def time(self, chosen: Mask) -> Intervals:
@@ -77,19 +85,21 @@ class Slices:
         self.start, self.end = edges[:-1], edges[1:]
         self.op = ops.at(self.start)  # a position in `ops`, or -1
         running = calls.at(self.start)
-        approached = calls.end.searchsorted(self.start, "right")
-        is_near = np.append(self._approach <= _APPROACH_NS, False)[approached]
+        approached = calls.end.searchsorted(self.start, "right").astype(np.int32)
+        is_near = pick(self._approach <= _APPROACH_NS, approached, False)
         # A position in `calls`: of the one that runs or is just about to, or -1.
         self.call = np.where(running >= 0, running, np.where(is_near, approached, -1))
         # For time in no op, the row of the call or else of the annotation around it, or -1.
-        around = np.append(ranges.rows, -1)[ranges.at(self.start)]
-        self.range = np.where(running >= 0, np.append(calls.rows, -1)[running], around)
+        around = pick(ranges.rows, ranges.at(self.start), -1)
+        self.range = np.where(running >= 0, pick(calls.rows, running, -1), around)
 
-        self.site = np.append(self.call_sites, NOWHERE)[self.call]
+        self.site = pick(self.call_sites, self.call, NOWHERE)
         is_python = self._place_by_stack(running) & (self.op < 0)
-        is_backward = np.append(self._is_node, False)[self.call]
+        is_backward = pick(self._is_node, self.call, False)
         is_python |= (running < 0) & ~is_backward
-        self.kind = np.where(is_python, PYTHON, np.where(is_backward, BACKWARD, FORWARD))
+        self.kind = np.where(is_python, PYTHON, np.where(is_backward, BACKWARD, FORWARD)).astype(np.int8)
+        del self._stack_sources, self._approach  # they are large, and have served
+        vars(self).pop("_traced_stacks", None)
 
     @property
     def sites(self) -> list[Site]:
@@ -112,7 +122,7 @@ class Slices:
         """For each call, the number of its site. Backward is at its forward op."""
         run, host, rows = self._run, self._run.trace.host, self.calls.rows
         if run.graph is not None:
-            by_row = np.zeros(len(host), np.int64)
+            by_row = np.zeros(len(host), np.int32)
             numbers: dict[int, int] = {}  # by id, as hashing a site is slow
             for op in run.graph.ops:
                 if id(op.site) not in numbers:
@@ -123,7 +133,7 @@ class Slices:
             own = self._traced_sites(rows)
         forward = host.forward[rows]
         linked = np.flatnonzero(forward >= 0)
-        maker = np.append(own, NOWHERE)[self.calls.at(host.start[forward[linked]])]
+        maker = pick(own, self.calls.at(host.start[forward[linked]]), NOWHERE)
         own[linked] = np.where(maker != NOWHERE, maker, own[linked])
         return own
 
@@ -141,7 +151,7 @@ class Slices:
             texts = (host.argument_table[index].get("Call stack") for index in used.tolist())
             sites = [site_of_call_stack(text) if isinstance(text, str) else Site() for text in texts]
             return self._numbered(sites)[position]
-        found = np.full(len(rows), NOWHERE)
+        found = np.full(len(rows), NOWHERE, np.int32)
         for thread, (times, sites_from) in self._traced_stacks.items():
             own = host.thread[rows] == thread
             found[own] = sites_from[times.searchsorted(host.start[rows[own]], "right") - 1]
@@ -152,13 +162,13 @@ class Slices:
         """For each thread of a saved trace, when its stack changes and to which site."""
         frames = self._run.trace.frames.only(stacks.tells_the_place)
         stack, sites = frames.stacks()
-        numbers = np.append(self._numbered(sites)[stack], NOWHERE)
+        numbers = self._numbered(sites)[stack]
         changes = {thread: frames.changes(thread) for thread in np.unique(frames.thread).tolist()}
-        return {thread: (times, numbers[rows]) for thread, (times, rows) in changes.items()}
+        return {thread: (times, pick(numbers, rows, NOWHERE)) for thread, (times, rows) in changes.items()}
 
     def _numbered(self, sites: list[Site]) -> Column:
         return np.array(
-            [self._numbers[site] if site.frames or site.module else NOWHERE for site in sites], np.int64
+            [self._numbers[site] if site.frames or site.module else NOWHERE for site in sites], np.int32
         )
 
     @cached_property
@@ -191,11 +201,11 @@ class Slices:
     def _place_by_stack(self, running: Column) -> Mask:
         """Moves slices to the line that the stack shows. Returns which of them are within Python code."""
         between, forward, backward = (
-            np.append(NOWHERE, sites)[times.searchsorted(self.start, "right")]
+            pick(sites.astype(np.int32), times.searchsorted(self.start, "right") - 1, NOWHERE)
             for times, sites in self._stack_sources
         )
-        is_node = np.append(self._is_node, False)[self.call]
-        may_run_python = np.append(self._may_run_python, False)[running]
+        is_node = pick(self._is_node, self.call, False)
+        may_run_python = pick(self._may_run_python, running, False)
         is_unplaced = self.site == NOWHERE
         if self._run.samples is None:  # autograd's own thread has no frames outside a hook
             backward = np.where(backward == NOWHERE, forward, backward)
