@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+from torch import nn
 
 import torchtidy
 from torchtidy.capture.sampler import Sampler
@@ -92,6 +93,27 @@ def test_a_native_operator_is_not_charged_to_the_line_after_it():
     sampler.stop()
     seconds = sampler.seconds_by_stack()
     assert max(seconds, key=seconds.get)[0][:2] == (__file__, line)
+
+
+def test_two_models_with_layers_of_the_same_names_stay_apart():
+    class Generator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+        def forward(self, x):
+            return self.layers(x)
+
+    class Critic(Generator):
+        pass
+
+    generator, critic = Generator(), Critic()
+    modules = profile_of(lambda: critic(generator(torch.ones(4))).sum().backward())["modules"]
+    assert {row["path"]: row["count"] for row in modules[:-1]} == {
+        f"{model}{path}": count
+        for model in ("Generator", "Critic")
+        for path, count in (("", 1), (".layers", 1), (".layers.{0,2}", 2), (".layers.1", 1))
+    }
 
 
 @linux_only

@@ -56,14 +56,21 @@ class Listener(Protocol):
 class Scope:
     """A call, known by the chain of calls that led to it. Each is made once, however often it runs."""
 
-    __slots__ = ("callees", "callers", "code", "is_nested", "loops", "module", "phase", "sites")
+    __slots__ = ("callees", "callers", "code", "is_nested", "loops", "model", "module", "phase", "sites")
 
     def __init__(
-        self, code: CodeType, callers: tuple[Frame, ...], module: str, phase: Phase, is_nested: bool
+        self,
+        code: CodeType,
+        callers: tuple[Frame, ...],
+        module: str,
+        model: str,
+        phase: Phase,
+        is_nested: bool,
     ) -> None:
         self.code = code
         self.callers = callers
         self.module = module
+        self.model = model  # the outermost module
         self.phase = phase
         self.is_nested = is_nested  # in a module or in compiled code
         self.loops = loops_by_line(code.co_filename)
@@ -74,7 +81,7 @@ class Scope:
         site = self.sites.get(line)
         if site is None:
             frame = Frame(self.code.co_filename, line, self.code.co_name)
-            site = self.sites[line] = Site((frame, *self.callers), self.module)
+            site = self.sites[line] = Site((frame, *self.callers), self.module, model=self.model)
         return site
 
 
@@ -203,7 +210,7 @@ class LineFollower:
         if phase == "optimizer":
             self._closures.update(map(id, _closures_given_to(frame)))
         if caller is None:
-            scope = Scope(frame.f_code, (), "", phase or "forward", False)
+            scope = Scope(frame.f_code, (), "", "", phase or "forward", False)
         else:
             outer, line, module = caller.scope, caller.line, caller.scope.module
             if role is Role.MODULE_CALL:
@@ -221,7 +228,10 @@ class LineFollower:
                 # Lightning and L-BFGS run forward and backward from inside the optimizer's step.
                 inherited = "forward" if id(frame.f_code) in self._closures else outer.phase
                 is_nested = outer.is_nested or role is not Role.FOLLOWED
-                outer.callees[key] = Scope(frame.f_code, callers, module, phase or inherited, is_nested)
+                model = outer.model or module
+                outer.callees[key] = Scope(
+                    frame.f_code, callers, module, model, phase or inherited, is_nested
+                )
             scope = outer.callees[key]
         around = caller.iteration_of(frame) if caller else None
         self.current = _RunningFrame(self, scope, caller, frame.f_lineno or 0, role is Role.FOLLOWED)
