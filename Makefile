@@ -13,6 +13,7 @@ RESULTS ?= cuda-results
 demo: $(VENV)/.installed
 	$(BIN)/torchtidy run -o demo-report.html -o demo-report.json examples/train_demo.py
 	$(BIN)/python examples/optimize_demo.py
+	$(BIN)/torchtidy fix examples/train_demo.py
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'

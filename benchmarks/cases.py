@@ -45,7 +45,7 @@ class Case:
     def build(self, fixed: bool) -> Callable[[], Any]:
         """The step. A process can import only one release of a library: see `in_own_process`."""
         os.environ.update(HF_HUB_OFFLINE="1", HF_HOME=str(_RELEASES.parent / "hf-home"))
-        sys.path[:0] = _installed(self.fixed_requirements if fixed else self.slow_requirements)
+        sys.path[:0] = installed(self.fixed_requirements if fixed else self.slow_requirements)
         step: Callable[[], Any] = importlib.import_module(f"benchmarks.{self.folder}.{self.name}").build(
             fixed
         )
@@ -119,7 +119,7 @@ def _case(folder: str, row: dict[str, str]) -> Case:
     )
 
 
-def _installed(requirements: str) -> list[str]:
+def installed(requirements: str) -> list[str]:
     folders = []
     for requirement in requirements.split():
         name, version = requirement.split("==")

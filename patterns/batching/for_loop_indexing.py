@@ -16,6 +16,7 @@ from torchtidy.rules import Case, Declined, Rule
 
 from ..advice import advise, sketch
 from .cases import loop_cases
+from .edits import loop_edit
 from .indexing_loops import IndexingLoop, indexing_loops
 from .lanes.cost import lane_cost, overhead_s
 from .lanes.numerics import random_op
@@ -122,6 +123,7 @@ class ForLoopIndexing(Rule[IndexingLoop | RaggedLoop]):
         if isinstance(found, RaggedLoop):
             return found.match(run.dataflow())
         match = _within_its_cost(run, _stepwise(found) if found.is_recurrence else _batchable(found))
+        match.edit = partial(loop_edit, found, match, run, partial(self.rewrite, found.one_run))
         if found.written if found.is_recurrence else found.branches:
             match.fix = sketch(match.fix)
             return match

@@ -13,9 +13,11 @@ from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule
 from torchtidy.rules.negligible import is_negligible
+from torchtidy.source.edits import Edit
 from torchtidy.trace.intervals import Intervals
 
 from ..advice import sketch
+from .edits import read_once
 from .element_reads import ElementReads, element_reads
 
 _FEWEST_IN_TRACE = 32  # per step
@@ -73,6 +75,9 @@ class ScalarReads(Rule[ElementReads]):
             bound_s=_loop_s(run, [row for op in found.ops for row in op.events]),
             basis=_BASIS,
         )
+
+    def edit(self, found: ElementReads, run: Run) -> Edit:
+        return read_once(found, run.dataflow())
 
     def trial(self, found: ElementReads, run: Run) -> Trial:
         from .tolist_trial import build

@@ -26,6 +26,7 @@ from torchtidy.rules.pattern import Pattern
 from torchtidy.source.places import Frame, Site, is_library
 
 from .dropped_gradients import dropped_gradients
+from .edits import freeze, without_autograd
 from .encoder_layers import EncoderLayerCall, encoder_layer_calls
 from .inference_paths import caveat_without_autograd, safety_without_autograd
 
@@ -113,6 +114,7 @@ def _without_backward(
         yield Match(
             message=f"Autograd records {len(ops):,} ops that no backward pass comes through.",
             fix=_NO_GRAD,
+            edit=partial(without_autograd, run, site),
             ops=ops,
             site=site,
             safety=safety_without_autograd(ops),
@@ -199,6 +201,7 @@ def _never_updated(run: Run, graph: Graph, idle: set[Op], trained: set[int]) -> 
         message=f"Backward computes gradients for {len(unused)} parameters that no optimizer updates"
         f"{_owners(unused)}.",
         fix=_freezing(is_clipped),
+        edit=partial(freeze, run, unused),
         ops=[node for op in ops for node in op.backward],
         site=_model_call(ops[0], elsewhere),
         safety="changes-training" if is_clipped else safety_without_autograd(ops),

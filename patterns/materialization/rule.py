@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.fx.emitting import cast, expand, private, require_close_sums, reshape
@@ -13,6 +14,7 @@ from torchtidy.rules import Case, Declined, Rule, caveats
 
 from .copies import PRODUCTS, Copies, Copy, find_copies
 from .diagonals import Diagonal, find_diagonals
+from .edit import expand_instead
 from .one_hots import OneHot, Selection, find_one_hots
 
 if TYPE_CHECKING:
@@ -70,6 +72,7 @@ class NeedlessMaterialization(Rule[Copies | Diagonal | OneHot]):
     def describe(self, found: Copies | Diagonal | OneHot, run: Run) -> Match:
         if isinstance(found, Copies):
             match = _of_copies(found)
+            match.edit = partial(expand_instead, found)
         else:
             match = _of_diagonal(found) if isinstance(found, Diagonal) else _of_one_hot(found)
         summed = [op.output for op in found.ops if _reorders_sums(found)]

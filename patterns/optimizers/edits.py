@@ -53,14 +53,17 @@ def use_foreach(site: Site) -> Edit:
         raise NoEdit("a variable of the loop is read after it")
     lines, lists = [], {}
     for name, iterable in zip(map(ast.unparse, targets), iterables, strict=True):
-        lists[name] = editor.fresh(f"{name}s", loop)
-        lines.append(f"{lists[name]} = list({editor.text(iterable)})")
+        lists[name] = f"list({editor.text(iterable)})"
+        if not isinstance(iterable, (ast.Name, ast.Attribute)):  # it may be a generator
+            listed, lists[name] = lists[name], editor.fresh(f"{name}_list", loop)
+            lines.append(f"{lists[name]} = {listed}")
+    start = len(lines)
     updates = _Updates(editor, lists)
     lines += [line for each in loop.body for line in updates.of(each)]
     if updates.uses_data:
-        lines[len(lists) :] = [
+        lines[start:] = [
             f"with {editor.imported('torch')}.no_grad():",
-            *(f"    {it}" for it in lines[len(lists) :]),
+            *(f"    {it}" for it in lines[start:]),
         ]
     editor.replace_statement(loop, lines)
     return editor.done("Update all the tensors with foreach ops", safety="close")

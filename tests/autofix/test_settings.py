@@ -72,7 +72,28 @@ def test_a_loop_over_parameters_becomes_foreach_ops():
         "            mean.copy_(decay * mean + (1 - decay) * p.data)\n"
         "    def update():",
     ).replace("model[0].weight.detach().clone()", "shadow[2].clone()")
-    assert "torch._foreach_add_(means, ps, alpha=1 - decay)" in patched(program, "per-parameter-loop")
+    assert "torch._foreach_add_(list(shadow), p_list, alpha=1 - decay)" in patched(
+        program, "per-parameter-loop"
+    )
+
+
+EVALUATION = """
+def build(n):
+    model, x = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))).eval(), torch.randn(n, 8)
+
+    def step():
+        loss = model(x).sum()
+        {}
+        return loss.item()
+
+    return step
+"""
+
+
+def test_autograd_is_turned_off_unless_a_branch_that_did_not_run_needs_it():
+    text = patched(EVALUATION.format("pass"), "unused-gradients")
+    assert "with torch.no_grad():\n            loss = model(x).sum()" in text
+    assert "did not run" in refusal(EVALUATION.format("if n > 99: loss.backward()"), "unused-gradients")
 
 
 LOADING = """

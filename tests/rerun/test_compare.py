@@ -142,6 +142,14 @@ def test_short_scripts_and_large_ones_are_started_again(steps, both_fit):
 
 
 @slow
+def test_a_plain_loop_has_steps_too(project):
+    loop = "for step in range(1, 10**9):\n    state = state.sin() + (step == int(sys.argv[1]))"
+    (project / "loop.py").write_text(f"import sys, torch\nstate = torch.ones(3)\n{loop}")
+    outcome = compared("loop.py 0", "loop.py 4")
+    assert (outcome.numbers, outcome.first_different_step) == ("different", 4)
+
+
+@slow
 def test_a_script_without_steps_is_timed_whole(project):
     (project / "once.py").write_text("import sys, torch\ntotal = torch.ones(3) * int(sys.argv[1])")
     outcome = compared("once.py 1", "once.py 2")

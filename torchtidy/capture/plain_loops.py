@@ -16,15 +16,27 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torchtidy.capture.outline import LOOPS, running_parts, statements_after, trains
 from torchtidy.source.parsed import SourceFile
 
 if TYPE_CHECKING:
-    from torchtidy.capture.session import Session
+    from torchtidy.capture.steps import StepDetector
 
 _HOOK = "__torchtidy_loop__"
+
+
+class LoopListener(Protocol):
+    """A `Session`, or the stepper of a rerun."""
+
+    @property
+    def detector(self) -> StepDetector: ...
+    @property
+    def takes_plain_loops(self) -> bool: ...
+    def scout(self) -> None: ...
+    def loop_round(self, *, is_new: bool) -> None: ...
+    def end_loop(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -43,7 +55,7 @@ class _Loop:
 
 
 class PlainLoops:
-    def __init__(self, source: SourceFile, session: Callable[[], Session | None]) -> None:
+    def __init__(self, source: SourceFile, session: Callable[[], LoopListener | None]) -> None:
         self.marker: _Loop | None = None  # the loop whose rounds are the steps
         self._source = source
         self._session = session

@@ -16,7 +16,7 @@ from types import CodeType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from torchtidy.capture.limits import capture_mib
-from torchtidy.capture.plain_loops import PlainLoops
+from torchtidy.capture.plain_loops import LoopListener, PlainLoops
 from torchtidy.errors import TorchtidyError
 from torchtidy.imports import after_importing
 from torchtidy.source.parsed import pin_source, source_of
@@ -38,6 +38,7 @@ class Script:
     def __init__(self, command: Sequence[str], *, is_module: bool, skip: int, steps: int | None) -> None:
         self.name, *self._arguments = command
         self.session: Session | None = None  # stays None if the script never imports torch
+        self.listener: LoopListener | None = None  # hears of plain loops, in place of a session
         self._is_module = is_module
         self._skip = skip
         self._steps = steps
@@ -62,7 +63,7 @@ class Script:
                 after_importing("torch", on_torch or partial(self._open, hooks, beside)),
             ):
                 try:
-                    self._execute(marks_loops=on_torch is None)
+                    self._execute()
                 finally:
                     if self.session is not None:
                         self.session.close(interrupted=sys.exc_info()[0] is not None)
@@ -87,7 +88,7 @@ class Script:
             ]
         return []
 
-    def _execute(self, *, marks_loops: bool) -> None:
+    def _execute(self) -> None:
         if self._is_module:
             self._globals = runpy.run_module(self.name, run_name="__main__", alter_sys=True)
         elif os.path.isdir(self.name):
@@ -100,13 +101,13 @@ class Script:
                 __file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path)
             )
             code = compile(Path(path).read_bytes(), path, "exec", dont_inherit=True)
-            exec((marks_loops and self._with_loops_marked(code)) or code, vars(main))
+            exec(self._with_loops_marked(code) or code, vars(main))
 
     def _with_loops_marked(self, code: CodeType) -> CodeType | None:
         pin_source(code)
         with warnings.catch_warnings(), suppress(RecursionError):
             warnings.simplefilter("ignore")  # Python has given them once
-            self._loops = PlainLoops(source_of(code.co_filename), lambda: self.session)
+            self._loops = PlainLoops(source_of(code.co_filename), lambda: self.listener or self.session)
             return self._loops.compile()
         return None
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torchtidy.capture.script import Script
 from torchtidy.errors import TorchtidyError
@@ -37,17 +37,18 @@ def script_of(command: list[str], *, steps: int | None = None) -> Script:
 def main(connection: Connection, command: list[str]) -> None:
     """Runs the script under a `Stepper`."""
     script = script_of(command)
-    finish: list[Callable[[dict[str, Any]], None]] = []
+    finish: list[Callable[[], None]] = []
 
     def attach() -> None:
         from torchtidy.rerun.stepper import Stepper
 
         sys.modules["torch"].manual_seed(SEED)
-        finish.append(Stepper(connection).finish)
+        stepper = script.listener = Stepper(connection)
+        finish.append(stepper.finish)
 
     code = script.run(on_torch=attach)
     if code == 0 and finish:
-        finish[0](vars(sys.modules["__main__"]))
+        finish[0]()
     elif code == 0:
         print("it never imported torch", file=sys.stderr)
     exit_at_once(code or 1)

@@ -49,7 +49,7 @@ class Turn:
     times_s: list[float]  # of each step; a script without steps counts as one
     losses: list[list[float]]  # of each step
     has_ended: bool
-    marked_by: str  # what ends a step: "optimizer", "loader", "module" or "none"
+    marked_by: str  # what ends a step: "optimizer", "loader", "module", "loop" and the like, or "none"
     agreement: Agreement
     host_peak_bytes: int
     has_room_for_another: bool = True  # process like it, in the host's and the device's memory

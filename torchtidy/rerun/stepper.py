@@ -37,14 +37,14 @@ class Stepper:
         self._updates = 0  # in this step
         self._losses: list[list[torch.Tensor]] = [[]]  # of each step of this turn
         self._agreement = Agreement()
-        self._detector = _Detector(on_step=self._on_step, on_fetch=lambda: None, on_fault=_crash, block=None)
-        self._gatherer: Gatherer | None = Gatherer(self._on_gradients, self._detector.on_outermost_module)
-        self._detector.on_first_module = self._gatherer.watch_returns
+        self.detector = _Detector(on_step=self._on_step, on_fetch=lambda: None, on_fault=_crash, block=None)
+        self._gatherer: Gatherer | None = Gatherer(self._on_gradients, self.detector.on_outermost_module)
+        self.detector.on_first_module = self._gatherer.watch_returns
         self._hooks = ExitStack()
         self._hooks.enter_context(around_backward(self._on_backward))
-        self._optimizers = OptimizerWatch(self._detector)
+        self._optimizers = OptimizerWatch(self.detector)
         self._hooks.enter_context(around_backward(self._optimizers.on_backward))
-        self._hooks.callback(self._detector.stop)
+        self._hooks.callback(self.detector.stop)
         self._hooks.callback(self._gatherer.stop)
         os.register_at_fork(after_in_child=self._abandon)
         setattr(builtins, WATCH, self._watch)
@@ -52,20 +52,30 @@ class Stepper:
         self._judge = reference.Judge(Path(self._request.reference or ""))
         if self._request.reference is None:
             self._gatherer.stop()
-            self._detector.on_first_module = lambda: None
             self._gatherer = None
-        self._detector.start()
-        self._detector.scout()
+        self.detector.start()
+        self.detector.scout()
 
-    def finish(self, variables: dict[str, Any]) -> None:
-        """The script has ended. Without steps, all of it counts as one, and its variables as its results."""
+    def finish(self) -> None:
+        """The script has ended. Without steps, all of it counts as one."""
         if not self._steps:
             self._moments.append(Moment())
-            for name, value in variables.items():
-                if self._gatherer is not None and isinstance(value, torch.Tensor):
-                    self._gatherer.keep("result", f"`{name}`", value)
             self._end_step()
         self._answer(self._turn(has_ended=True))
+
+    @property
+    def takes_plain_loops(self) -> bool:
+        return self.detector.signal <= Signal.LOOP and not self._connection.closed
+
+    def scout(self) -> None:
+        self.detector.on_first_module()
+        self.detector.scout()
+
+    def loop_round(self, *, is_new: bool) -> None:
+        self.detector.step(Signal.LOOP, is_new=is_new)
+
+    def end_loop(self) -> None:
+        self.detector.step(Signal.LOOP)
 
     def _abandon(self) -> None:
         self._hooks.close()
@@ -95,7 +105,7 @@ class Stepper:
 
     def _on_step(self, is_new_signal: bool) -> None:
         # A module's call begins a step, so its first ends none.
-        if (is_new_signal and self._detector.signal is Signal.MODULE) or self._optimizers.awaits_optimizer():
+        if (is_new_signal and self.detector.signal is Signal.MODULE) or self._optimizers.awaits_optimizer():
             return
         self._moments.append(Moment())
         self._end_step()
@@ -104,6 +114,11 @@ class Stepper:
 
     def _end_step(self) -> None:
         if self._gatherer is not None:
+            # Without a model, the script's own variables are its results.
+            variables = vars(sys.modules["__main__"]) if self.detector.signal <= Signal.LOOP else {}
+            for name, value in variables.items():
+                if isinstance(value, torch.Tensor):
+                    self._gatherer.keep("result", f"`{name}`", value)
             values = self._gatherer.step_values(self._losses[-1])
             self._check(END, values, values)
         self._steps, self._updates = self._steps + 1, 0
@@ -136,7 +151,7 @@ class Stepper:
         has_room = not self._request.saves or all(
             (free := free_bytes(where)) is None or _HEADROOM * peak <= free for where, peak in peaks.items()
         )
-        marked_by = self._detector.signal.name.lower()
+        marked_by = self.detector.signal.name.lower()
         return Turn(
             times_s,
             losses,

@@ -45,7 +45,7 @@ class Gatherer:
         self._optimized: dict[int, torch.Tensor] = {}
         self._results: Values = {}
         self._calls: Counter[str] = Counter()
-        self._is_training = False
+        self._is_training, self._is_on = False, True
         self._hooks = ExitStack()
         for method in ("__init__", "__setstate__"):
             self._hooks.enter_context(wrapped(torch.nn.Module, method, self._on_new_module))
@@ -53,11 +53,12 @@ class Gatherer:
         self._hooks.callback(self._stop_watching_returns)
 
     def stop(self) -> None:
+        self._is_on = False
         self._hooks.close()
 
     def watch_returns(self) -> None:
         """Without a backward pass, only what modules and the user's functions return can be compared."""
-        if not self._is_training and sys.getprofile() is None:
+        if self._is_on and not self._is_training and sys.getprofile() is None:
             sys.setprofile(self._on_profiled)
 
     def on_backward(self) -> None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from torchtidy.fx.base import Case, Pass
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules.pattern import Pattern
+from torchtidy.rules.printed_edits import printed_edit
 from torchtidy.safety import Safety
 
 if TYPE_CHECKING:
@@ -53,7 +55,10 @@ class Rule(Pattern, Generic[Found]):
         return None
 
     def edit(self, found: Found, run: Run) -> Edit:
-        """The fix in the source, made with a `SourceEditor`. Raises `NoEdit` if it might not hold."""
+        """The fix in the source, made with a `SourceEditor`. Raises `NoEdit` if it might not hold.
+
+        Without it, the edit is printed from the ops that `rewrite` emits.
+        """
         raise NotImplementedError
 
     def check(self, run: Run) -> Iterator[Match]:
@@ -66,6 +71,10 @@ class Rule(Pattern, Generic[Found]):
             match.trial = lambda run, _: self.trial(found, run)
         if type(self).edit is not Rule.edit:
             match.edit = lambda: self.edit(found, run)
+        elif match.edit is None and type(self).rewrite is not Rule.rewrite and match.ops:
+            match.edit = partial(
+                printed_edit, match, run, partial(self.rewrite, found), f"Rewrite: {self.title}"
+            )
         return match
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

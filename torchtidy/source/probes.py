@@ -13,7 +13,7 @@ WATCH = "__torchtidy_watch__"
 
 def probes_for(source: SourceFile, changed: Sequence[ast.stmt]) -> Iterator[Splice]:
     for scope in dict.fromkeys(scope_of(source, statement) for statement in changed):
-        region = _region(source, [it for it in changed if scope_of(source, it) is scope])
+        region = region_of(source, [it for it in changed if scope_of(source, it) is scope])
         last = region[-1]
         if isinstance(scope, ast.FunctionDef) and isinstance(last, ast.Return):
             line = f"{_indent(source, scope)}@{WATCH}({f'the result of {scope.name}()'!r})\n"
@@ -35,7 +35,7 @@ def probes_for(source: SourceFile, changed: Sequence[ast.stmt]) -> Iterator[Spli
             yield Splice(after, after, lines)
 
 
-def _region(source: SourceFile, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
+def region_of(source: SourceFile, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
     """The neighbouring statements of one block that hold all of these."""
     paths = [[*reversed(list(source.ancestors(it))), it] for it in statements]
     depth = 1

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torchtidy.source.parsed import SourceFile, own_nodes
+
+Instead = Mapping[ast.stmt, Sequence[ast.stmt]]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -89,11 +91,9 @@ def statement_around(source: SourceFile, node: ast.AST) -> ast.stmt:
     return next(each for each in (node, *source.ancestors(node)) if isinstance(each, ast.stmt))
 
 
-def is_live_after(
-    source: SourceFile, statement: ast.stmt, name: str, gone: Collection[ast.stmt] = ()
-) -> bool:
-    """Whether the value that `name` has after the statement may be read, once `gone` are deleted."""
-    scope = scope_of(source, statement)
+def is_live_after(source: SourceFile, statement: ast.stmt, name: str, instead: Instead | None = None) -> bool:
+    """Whether the value that `name` has after the statement may be read, with some statements replaced."""
+    scope, instead = scope_of(source, statement), instead or {}
     nested = [node for node in ast.walk(scope) if isinstance(node, _SCOPES) and node is not scope]
     if name in declared(scope) | reads(*nested) or _READ_ANYTHING & reads(*ast.iter_child_nodes(scope)):
         return True
@@ -106,24 +106,24 @@ def is_live_after(
                 *parent.handlers, *parent.orelse, *parent.finalbody
             ):
                 return True
-            if (is_read := _first_use(block[block.index(node) + 1 :], name, gone)) is not None:
+            if (is_read := _first_use(block[block.index(node) + 1 :], name, instead)) is not None:
                 return is_read
-            if isinstance(parent, _LOOPS) and _first_use([parent], name, gone):
+            if isinstance(parent, _LOOPS) and _first_use([parent], name, instead):
                 return True
         node = parent
     return False
 
 
-def _first_use(block: Iterable[ast.stmt], name: str, gone: Collection[ast.stmt]) -> bool | None:
+def _first_use(block: Iterable[ast.stmt], name: str, instead: Instead) -> bool | None:
     """True where it may be read first, False where it is certainly bound first, and else None."""
     may_leave = False
-    for statement in (each for each in block if each not in gone):
+    for statement in (new for each in block for new in instead.get(each, [each])):
         blocks = list(_blocks(statement))
         header = [node for node in ast.iter_child_nodes(statement) if node in own_nodes(statement)]
         if name in (reads(*header) if blocks else reads(statement)):
             return True
         is_bound = name in binds(*(it for it in header if not isinstance(it, ast.NamedExpr)))
-        if not (blocks and is_bound) and any(_first_use(each, name, gone) for each in blocks):
+        if not (blocks and is_bound) and any(_first_use(each, name, instead) for each in blocks):
             return True
         if not may_leave and isinstance(statement, ast.Assign) and name in binds(*statement.targets):
             return False

@@ -1,0 +1,138 @@
+import random
+
+import pytest
+
+from tests.support.patched import check_patch, edit_for, function_of, in_a_folder, patched, refusal  # noqa: F401
+from torchtidy.source.edits import NoEdit
+
+LOOP = "for-loop-indexing"
+ROWS = """
+outs = []
+for i in range({}):
+    y = F.linear(x[i], layer.weight).tanh()  # each row
+{}    outs.append(y)
+out = torch.stack(outs)
+"""
+
+
+def test_a_loop_becomes_one_statement_and_its_variables_go():
+    text = patched(function_of(ROWS.format("len(x)", "")), LOOP)
+    assert "for i" not in text and "outs" not in text
+
+
+@pytest.mark.parametrize(
+    ("bound", "extra"),
+    [
+        ("min(24, len(x))", ""),
+        ("len(x)", "    if n > 30:\n        y = -y\n"),
+        ("len(x)", "    y = F.dropout(y, 0.5, training=n > 30)\n"),
+        ("len(x)", "    y = y.to(torch.float64 if n > 30 else torch.float32)\n"),
+        ("len(x)", "    seen.append(i)\n"),
+    ],
+    ids=["fixed range", "branch", "mode", "idle cast", "side effect"],
+)
+def test_a_loop_that_may_do_more_than_was_recorded_stays_a_loop(bound, extra):
+    assert "for i in" in patched(function_of(ROWS.format(bound, extra), "seen = []"), LOOP)
+
+
+@pytest.mark.parametrize(("start", "is_batched"), [("0.0", True), ("0.0 if n < 30 else 1.0", False)])
+def test_a_sum_starts_where_it_did(start, is_batched):
+    body = f"out = {start}\nfor i in range(len(x)):\n    out = out + x[i].tanh().mean()"
+    text = patched(function_of(body), LOOP)
+    assert ("for i" not in text) == is_batched and ("out = 0.0" in text) != is_batched
+
+
+def test_a_recurrence_unbinds_once():
+    body = "y, out = layer(x), x[0]\nfor t in range(n - 1):\n    out = (out * y[t] + y[t + 1]).tanh()"
+    assert "y_rows = y.unbind()" in patched(function_of(body), LOOP)
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [
+        "numbers = [best[i, j].item() for i in range(n) for j in range(6)]",
+        "numbers = []\nfor i in range(n):\n    for j in range(6):\n        numbers.append(int(best[i][j]))",
+        "flat = best.flatten()\nnumbers = [it.item() for it in flat]",
+    ],
+)
+def test_numbers_are_read_at_once(reading):
+    text = patched(
+        function_of(f"best = x.argmax(2)\n{reading}\nout = x * sum(numbers) / 999"), "scalar-reads"
+    )
+    assert "tolist()" in text and "item()" not in text
+
+
+ATTENTION = "q = layer(x)\nscores = q @ x.transpose(-2, -1) / 4\n{}out = scores.softmax(-1) @ x"
+
+
+@pytest.mark.parametrize(
+    ("slug", "body", "expected"),
+    [
+        ("hand-written-kernel", ATTENTION.format(""), "scaled_dot_product_attention"),
+        ("hand-written-kernel", "p = F.softmax(layer(x), dim=2)\nout = 1 + torch.log(p)", "log_softmax"),
+        (
+            "needless-materialization",
+            "y = layer(x)[:, None].repeat(1, 9, 1, 1)\nout = y + torch.ones(9, 1, 1)",
+            "out =",
+        ),
+        (
+            "per-chunk-ops",
+            "parts = layer(x).split(2, dim=2)\nout = torch.cat([p.tanh() for p in parts], 2)",
+            "tanh",
+        ),
+    ],
+)
+def test_straight_code_is_replaced(slug, body, expected):
+    text = patched(function_of(body), slug)
+    assert expected in text and not any(word in text for word in ("scores", "repeat", "split", ".softmax"))
+
+
+def test_a_branch_between_the_statements_that_did_not_run_prevents_the_edit():
+    body = ATTENTION.format("if n > 30:\n    scores = scores.tril()\n")
+    assert "`scores`" in refusal(function_of(body), "hand-written-kernel")
+
+
+def random_loop(choose):
+    dim, index = choose([(0, "i"), (0, "i"), (1, ":, i")])
+    source = choose(["x", "h"])
+    bound = choose([f"{source}.size({dim})", f"{source}.shape[{dim}]", "count"])
+    header, piece = choose(
+        [(f"i in range({bound})", f"{source}[{index}]"), (f"row in {source}.unbind({dim})", "row")]
+    )
+    for _ in range(choose([1, 2, 3])):
+        piece = choose(
+            ["{}.tanh()", "({} @ layer.weight)", "({} * scale)", "F.softmax({}, -1)", "({} - bias).relu()"]
+        ).format(piece)
+    ending = choose(
+        [
+            f"out = torch.stack([{piece} for {header}], dim={dim})",
+            f"rows = []\nfor {header}:\n    y = {piece}\n    rows.append(y)\nout = torch.stack(rows)",
+            f"out = 0\nfor {header}:\n    out = out + {piece}.mean() / 9",
+            f"out = sum({piece}.mean() for {header}) / 9",
+            f"out = h.mean({dim})\nfor {header}:\n    out = (out + {piece}).sin()",
+        ]
+    )
+    return f"h = x.transpose(0, 1).sin()\ncount = {source}.size({dim})\n{ending}", LOOP
+
+
+def random_split(choose):
+    cut = choose(["h.split(width, dim=2)", "torch.chunk(h, 8, -1)", "h.unbind(1)", "h.split(2, 2)"])
+    join = choose(["torch.cat(parts, dim=-1)", "torch.stack(parts, dim=1)", "torch.stack(parts, 2) * scale"])
+    after = choose(["", "", "\nout = out + parts[0].mean()", "\nout = out * len(parts)"])
+    return f"h = layer(x)\nparts = {cut}\nout = {join}{after}", "split-cat"
+
+
+@pytest.mark.parametrize("write", [random_loop, random_split])
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 60), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_an_edit_of_a_random_program_holds_at_other_sizes(write, seeds):
+    edited = 0
+    for seed in seeds:
+        body, slug = write(random.Random(seed).choice)
+        cause, path = edit_for(function_of(body, "scale, bias, width = 1 / n, torch.randn(16), 2"), slug)
+        if cause is not None and not isinstance(cause.edit, NoEdit):
+            check_patch(cause, path)
+            edited += 1
+        assert cause is None or "failed" not in str(cause.edit), (body, cause.edit)
+    assert edited >= len(seeds) / 3

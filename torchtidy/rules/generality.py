@@ -1,0 +1,160 @@
+"""Whether code that was printed from one recorded step does all that the old code does, in every step."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torchtidy.graph.expressions import Expressions
+from torchtidy.graph.families import CASTS, SPLITS
+from torchtidy.graph.ops import Op
+from torchtidy.source.edits import NoEdit
+from torchtidy.source.parsed import SourceFile
+from torchtidy.source.statements import called_name
+from torchtidy.source.variables import binds, changed_in_place, definition_before, reads, scope_of
+
+if TYPE_CHECKING:
+    from torchtidy.fx.draft import Draft
+
+_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.While, ast.Try, ast.With, ast.Break, ast.Continue, ast.Return)
+_EFFECTS = (ast.Lambda, ast.NamedExpr, ast.Yield, ast.YieldFrom, ast.Await, ast.Raise, ast.Assert, ast.Delete)
+_SIZES = frozenset({"size", "len", "numel"})
+_RESHAPES = frozenset({"view", "reshape", "unflatten"})
+# What is passed to these only describes shapes, which the new code takes from its tensors.
+_SHAPING = _SIZES | _RESHAPES | {"range", "split", "chunk", "repeat", "expand", "tile", "eye", "one_hot"}
+_HARMLESS = _SIZES | {"range", "zip", "enumerate", "list", "tuple", "append", "sum", "contiguous", "dim"}
+_OF_NUMBERS = frozenset({"sqrt", "float", "int", "log", "exp", "pow"})
+_MODULES = frozenset({"torch", "F", "nn", "math", "np"})
+
+
+def require(
+    source: SourceFile,
+    start: ast.stmt,
+    old: list[ast.AST],
+    new: ast.Module,
+    gone: set[Op],
+    expressions: Expressions,
+    drafted: Draft,
+) -> None:
+    """Raises `NoEdit` otherwise. `old` begins with the statement `start`, and ran the ops `gone`."""
+    nodes, text = [node for each in old for node in ast.walk(each)], ast.unparse(new)
+    if any(
+        isinstance(node, _BRANCHES) or getattr(node, "ifs", None) or getattr(node, "orelse", None)
+        for node in nodes
+    ):
+        raise NoEdit("it has a branch, which may go another way")
+    if any(isinstance(node, _EFFECTS) for node in nodes):
+        raise NoEdit("it does more than compute")
+    _require_known_calls(nodes, text, gone, expressions)
+    written = {
+        node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) in (int, float)
+    }
+    for number in drafted.code.fixed:
+        is_default = isinstance(number, float) and repr(abs(number)) not in text
+        if abs(number) not in written and not is_default:
+            raise NoEdit(f"it would write the recorded step's {number:g} into the code")
+    for name in _dropped_settings(source, old, new):
+        raise NoEdit(f"it would hold only for the present value of `{name}`")
+    for name in (
+        binds(*old) & binds(new) & reads(*old) - reads(new)
+    ):  # a sum, which the new code starts afresh
+        definition = definition_before(source, start, name)
+        if isinstance(start, ast.For) and not (definition and ast.unparse(definition.value) in ("0", "0.0")):
+            raise NoEdit(f"`{name}` may not start at zero")
+    for loop in (node for node in nodes if isinstance(node, (ast.For, ast.comprehension))):
+        for call in (
+            it for it in ast.walk(loop.iter) if isinstance(it, ast.Call) and called_name(it) == "range"
+        ):
+            if not _covers_a_dim(source, start, call, text):
+                raise NoEdit(f"`{ast.unparse(call)}` may not cover the whole tensor at another size")
+    # `stack` needs equal pieces too, and the last dim is as a rule the model's own.
+    cuts = [op for op in gone if op.name in SPLITS and op.name != "unbind"]
+    may_be_uneven = any(op.args.get("dim", 0) % op.inputs[0].ndim < op.inputs[0].ndim - 1 for op in cuts)
+    if may_be_uneven and all(op.name != "stack" for op in gone) and re.search("|".join(_RESHAPES), text):
+        raise NoEdit("at another size the last piece may be shorter")
+
+
+def _require_known_calls(nodes: list[ast.AST], text: str, gone: set[Op], expressions: Expressions) -> None:
+    """A call that ran no op, or changed nothing, may do something in another mode or dtype."""
+    if any("dropout" in op.name for op in gone) and "training" not in text:
+        raise NoEdit("its dropout depends on the mode")
+    samples: dict[object, list[Op]] = {}
+    for op in sorted(gone, key=lambda op: op.index):
+        is_idle_cast = op.name in CASTS and op.output.dtype == op.inputs[0].dtype
+        samples.setdefault((op.site.frames, op.name), []).extend([] if is_idle_cast else [op])
+    ops = [op for alike in samples.values() for op in alike[:16]]
+    bound = {expressions.of(op) for op in ops}
+    names = {op.name for op in ops} | {frame.function for op in ops for frame in op.site.frames}
+    for call in (node for node in nodes if isinstance(node, ast.Call) and node not in bound):
+        name = called_name(call)
+        is_on_numbers = name in _OF_NUMBERS and ast.unparse(call.func) in (name, f"math.{name}", f"np.{name}")
+        if not (name in _HARMLESS or name in names or is_on_numbers or ast.unparse(call) in text):
+            raise NoEdit(f"`{ast.unparse(call.func)}` may do more than it did in the recorded step")
+
+
+def _dropped_settings(source: SourceFile, old: list[ast.AST], new: ast.Module) -> Iterator[str]:
+    """The variables and attributes that the old code reads, and whose value the new code would assume."""
+    kept = {ast.unparse(it) for it in ast.walk(new) if isinstance(it, (ast.Name, ast.Attribute))}
+    inside = {node for each in old for node in ast.walk(each)}
+    own = binds(*(it for it in inside if isinstance(it, ast.Name))) | {
+        *map(ast.unparse, changed_in_place(*old))
+    }
+    for node in (it for it in inside if isinstance(it, ast.Name) and it.id not in own | _MODULES):
+        whole: ast.AST = node
+        while (
+            isinstance(parent := source.parents[whole], ast.Attribute)
+            and getattr(source.parents[parent], "func", None) is not parent
+        ):
+            whole = parent
+        arguments = (it for it in (whole, *source.ancestors(whole)) if source.parents.get(it) in inside)
+        is_shaping = any(_is_shaping(it, source.parents[it]) for it in arguments)
+        text = ast.unparse(whole).removesuffix(".shape").removesuffix(".T").removesuffix(".mT")
+        if (
+            text not in kept
+            and not is_shaping
+            and not hasattr(builtins, text)
+            and not text.endswith((".device", ".dtype"))
+        ):
+            yield text
+
+
+def _is_shaping(node: ast.AST, parent: ast.AST) -> bool:
+    if isinstance(parent, ast.Attribute):
+        return parent.attr in _SIZES
+    if not isinstance(parent, ast.Call) or node is parent.func or called_name(parent) not in _SHAPING:
+        return False
+    return getattr(node, "arg", "") != "dim"
+
+
+def _covers_a_dim(source: SourceFile, start: ast.stmt, call: ast.Call, text: str) -> bool:
+    if ast.unparse(call) in text:
+        return True
+    if len(call.args) != 1:
+        return False
+    bound = call.args[0]
+    if isinstance(bound, ast.Name) and (definition := definition_before(source, start, bound.id)):
+        is_unpacked = isinstance(definition.targets[0], ast.Tuple)
+        if is_unpacked and isinstance(definition.value, ast.Tuple):
+            pairs = zip(getattr(definition.targets[0], "elts", []), definition.value.elts, strict=False)
+            return any(ast.unparse(name) == bound.id and _is_a_size(value) for name, value in pairs)
+        if _is_a_size(definition.value):
+            return True
+    reshapes = (
+        it
+        for it in ast.walk(scope_of(source, start))
+        if isinstance(it, ast.Call) and called_name(it) in _RESHAPES
+    )
+    is_a_made_dim = any(
+        ast.unparse(bound) in map(ast.unparse, it.args) for it in reshapes if it.lineno < start.lineno
+    )
+    return _is_a_size(bound) or is_a_made_dim
+
+
+def _is_a_size(node: ast.expr) -> bool:
+    node = node.value if isinstance(node, ast.Subscript) else node
+    return (isinstance(node, ast.Call) and called_name(node) in _SIZES) or getattr(
+        node, "attr", ""
+    ) == "shape"
