@@ -11,7 +11,9 @@ from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule
-from torchtidy.source.parsed import SourceFile
+from torchtidy.source.editor import SourceEditor
+from torchtidy.source.edits import Edit
+from torchtidy.source.parsed import SourceFile, source_of
 from torchtidy.source.places import Frame, Site, is_library
 from torchtidy.source.statements import called_name, statement_at
 from torchtidy.units import size
@@ -111,6 +113,12 @@ class LingeringTensor(Rule[Lingering]):
             saving_bytes=found.saving_bytes,
             basis="the recorded step's allocations, with this tensor freed after its last use",
         )
+
+    def edit(self, found: Lingering, run: Run) -> Edit:
+        variable = found.variable
+        editor = SourceEditor(source_of(variable.last_frame.file))
+        editor.insert_after(variable.last_reader, [f"del {variable.name}"])
+        return editor.done(f"Free {variable.name} after its last use")
 
 
 def _idle_spans(

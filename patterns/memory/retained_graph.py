@@ -8,11 +8,14 @@ from torchtidy.model.match import Match, Skip
 from torchtidy.model.memory import BYTES_PER_AUTOGRAD_NODE, KeptGraph
 from torchtidy.model.run import Run
 from torchtidy.rules import Rule
+from torchtidy.source.editor import SourceEditor
+from torchtidy.source.edits import Edit, NoEdit
 from torchtidy.source.places import Site
 from torchtidy.source.statements import Statement, called_name, place_of, statement_at, statement_of
 from torchtidy.units import size
 
 _STORES = frozenset({"append", "appendleft", "extend", "insert", "add", "put", "setdefault"})
+_CONTAINERS = (ast.Dict, ast.Tuple, ast.List, ast.ListComp, ast.DictComp, ast.GeneratorExp)
 _CUT_THE_GRAPH = frozenset(
     {"item", "detach", "tolist", "numpy", "data", "float", "int", "len", "shape", "size"}
 )
@@ -60,6 +63,8 @@ class RetainedGraph(Rule[Keeper]):
             raise Skip("needs dataflow, which a trace does not hold: record with torchtidy.profile()")
         graphs = sorted(run.memory.kept_graphs, key=lambda graph: -graph.nodes)
         keepers = [_keeper(graph) for graph in graphs if not _awaits_backward(graph, run)]
+        if any(not _is_spent(each.graph) and _may_reach_backward(each) for each in keepers):
+            return
         # Where the line that stores it is not known, only one that nothing else explains is worth naming.
         placed = [each for each in keepers if each.graph.is_chain or each.kept is not None]
         yield from {place_of(each.site): each for each in reversed(placed or keepers[:1])}.values()
@@ -85,6 +90,60 @@ class RetainedGraph(Rule[Keeper]):
             saving_bytes=held,
             basis="what the graphs of the first few steps hold. The saving grows with each step",
         )
+
+    def edit(self, found: Keeper, run: Run) -> Edit:
+        statement = statement_of(found.site)
+        # What is stored may be a tuple or a model's output. Only in a sum is it surely a tensor.
+        if statement is None or found.kept is None or not found.graph.is_chain:
+            raise NoEdit("the expression that keeps the graph is not known")
+        editor = SourceEditor(statement.source)
+        editor.replace(found.kept, f"{editor.operand(found.kept)}.detach()")
+        return editor.done("Keep the value without its graph")
+
+
+def _is_spent(graph: KeptGraph) -> bool:
+    """Whether backward has freed its tensors, but for a scalar or two in the arithmetic that came later."""
+    return graph.saved_bytes < 8 * graph.nodes
+
+
+def _may_reach_backward(keeper: Keeper) -> bool:
+    """Whether the source leads from what holds the graphs to a `backward`, as an episode's log-probs do."""
+    statement = statement_of(keeper.site)
+    if statement is None:
+        return False
+    nodes = list(ast.walk(statement.source.tree))
+    holders = {name for node in statement.nodes for target, _ in _flows(node) for name in _last_names(target)}
+    flows = [
+        (_last_names(target), _names_with_graph(value)) for node in nodes for target, value in _flows(node)
+    ]
+    while more := {name for targets, read in flows if read & holders for name in targets} - holders:
+        holders |= more
+    calls = (
+        node for node in nodes if isinstance(node, ast.Call) and called_name(node) in ("backward", "grad")
+    )
+    return any(_names_with_graph(call) & holders for call in calls)
+
+
+def _flows(node: ast.AST) -> list[tuple[ast.expr, ast.expr]]:
+    """Each (target, value) that the node assigns, loops over or stores."""
+    if isinstance(node, ast.Assign):
+        return [(target, node.value) for target in node.targets]
+    if isinstance(node, ast.AugAssign):
+        return [(node.target, node.value)]
+    if isinstance(node, ast.For):
+        return [(node.target, node.iter)]
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _STORES:
+        return [(node.func.value, argument) for argument in node.args]
+    return []
+
+
+def _last_names(target: ast.expr) -> set[str]:
+    """The `b` of `a.b` and of `b[i]`."""
+    if isinstance(target, (ast.Tuple, ast.List)):
+        return {name for each in target.elts for name in _last_names(each)}
+    if isinstance(target, ast.Subscript):
+        return _last_names(target.value)
+    return {str(getattr(target, "attr", None) or getattr(target, "id", ""))}
 
 
 def _awaits_backward(graph: KeptGraph, run: Run) -> bool:
@@ -145,7 +204,8 @@ def _names_with_graph(node: ast.AST) -> set[str]:
     )
     if is_cast or (isinstance(node, ast.Attribute) and node.attr in _CUT_THE_GRAPH - {"float"}):
         return set()
-    return {name for child in ast.iter_child_nodes(node) for name in _names_with_graph(child)}
+    inner = {name for child in ast.iter_child_nodes(node) for name in _names_with_graph(child)}
+    return inner | {node.attr} if inner and isinstance(node, ast.Attribute) else inner
 
 
 def _added_in(statement: Statement) -> ast.expr | None:
@@ -162,8 +222,7 @@ def _added_in(statement: Statement) -> ast.expr | None:
 
 def _detached(found: Keeper) -> str:
     statement, kept = statement_of(found.site), found.kept
-    containers = (ast.Dict, ast.Tuple, ast.List, ast.ListComp, ast.DictComp)
-    if statement is None or kept is None or isinstance(kept, containers):
+    if statement is None or kept is None or isinstance(kept, _CONTAINERS):
         return "kept = tensor.detach()  # for each tensor that outlives its step"
     before, _, after = ast.unparse(statement.node).rpartition(ast.unparse(kept))
     return before + ast.unparse(ast.Call(ast.Attribute(kept, "detach"), [], [])) + after

@@ -65,6 +65,7 @@ def test_the_saving_is_what_deleting_it_gives():
     before, after = report_on(lingers), report_on(deleted)
     (found,) = before.findings
     assert (found.function, found.fix) == ("lingers", f"del table  # after line {found.line + 1}")
+    assert "     scale = table.max()\n+    del table\n" in found.patch
     saved = before.to_dict()["memory"]["peak_bytes"] - after.to_dict()["memory"]["peak_bytes"]
     assert found.saving_bytes == pytest.approx(20 * MIB, rel=0.01) == saved
     assert not after.findings + after.minor

@@ -11,6 +11,7 @@ class Trainer:
         self.model = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 1))
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01)
         self.total, self.losses, self.sizes, self.log = 0.0, [], [], {}
+        self.episode = []
 
     def loss(self):
         return self.model(torch.ones(256, 64)).square().mean()
@@ -52,6 +53,13 @@ class Trainer:
         if len(self.sizes) % 20 == 0:
             self.total.backward()
 
+    def episodic(self):
+        self.train()
+        self.episode.append(self.model(torch.ones(8, 64)).sigmoid().mean())
+        if len(self.episode) == 20:
+            objective = torch.stack(self.episode).sum()
+            objective.backward()
+
 
 def report_on(step):
     return profiled(step, select="retained-graph").report(benchmark=False)
@@ -70,6 +78,7 @@ def test_the_line_that_keeps_the_graph_is_named(name, fix):
     report = report_on(getattr(Trainer(), name))
     (found,) = report.findings
     assert (found.function, found.fix, found.saving_s) == (name, fix, 0)
+    assert name != "summed" or f"+        {fix}\n" in found.patch
     assert found.saving_bytes > 0 and report.to_dict()["memory"]["growth_bytes"] > 0
 
 
@@ -91,7 +100,7 @@ def test_without_backward_the_activations_count():
     assert 7 * 256 * 512 * 4 < report.findings[0].saving_bytes < 9 * per_step
 
 
-@pytest.mark.parametrize("name", ["train", "detached", "last_two", "accumulated"])
+@pytest.mark.parametrize("name", ["train", "detached", "last_two", "accumulated", "episodic"])
 def test_good_code_gets_no_finding(name):
     report = report_on(getattr(Trainer(), name))
     assert not report.findings + report.minor + report.skipped
