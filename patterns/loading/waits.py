@@ -85,7 +85,7 @@ def _live_wait(run: Run, facts: Facts, loader: Loader, fetches: list[Event]) -> 
     # An epoch's first batch waits for the workers to start. That is the rule only where epochs are very
     # short.
     firsts = facts.by_step((fetch.step, fetch.is_first) for fetch in loader.fetches)
-    skip_firsts = loader.workers and median(firsts) < 1
+    skip_firsts = loader.workers and (median(firsts) < 1 or run.is_recurring)
     counted = [fetch for fetch in loader.fetches if not (skip_firsts and fetch.is_first)]
     per_step = median(facts.by_step((fetch.step, fetch.count) for fetch in loader.fetches))
     waits = facts.by_step((fetch.step, fetch.waited_s) for fetch in counted)
@@ -104,10 +104,17 @@ def _live_wait(run: Run, facts: Facts, loader: Loader, fetches: list[Event]) -> 
         step_s=step_s,
         fetches=per_step,
         rows=rows if rows >= _FEWEST_ROWS else None,
-        restarts=len(loader.starts_s) / max(facts.steps, 1)
-        if len(loader.starts_s) >= _FEWEST_STARTS
-        else 0.0,
+        restarts=_restarts(run, facts, loader),
     )
+
+
+def _restarts(run: Run, facts: Facts, loader: Loader) -> float:
+    """Per step. Those in a long step that was captured on its own are counted there."""
+    in_long_step = run.recurring.facts.loaders if run.recurring and run.recurring.facts else []
+    if any(other.starts_s and other.site.statement == loader.site.statement for other in in_long_step):
+        return 0.0
+    is_the_rule = run.is_recurring or len(loader.starts_s) >= _FEWEST_STARTS
+    return len(loader.starts_s) / max(facts.steps, 1) if is_the_rule else 0.0
 
 
 def _mean_wait_throughout(facts: Facts, fetches: list[Fetch]) -> float:

@@ -119,7 +119,7 @@ def unrolled(length):
     return step, totals
 
 
-@pytest.mark.parametrize(("mib", "steps", "is_cut_off"), [(64, 3, False), (20, 1, False), (8, 0, True)])
+@pytest.mark.parametrize(("mib", "steps", "is_cut_off"), [(96, 3, False), (20, 1, False), (8, 0, True)])
 def test_the_memory_bound_takes_steps_away_and_then_backward(mib, steps, is_cut_off, monkeypatch):
     monkeypatch.setenv(limits.VARIABLE, str(mib))
     step, totals = unrolled(15)

@@ -111,6 +111,19 @@ def test_the_end_of_an_epoch_is_known_to_recur_after_one(clock, learner):
     assert not prof.run().graph.named("cos")
 
 
+def test_workers_that_restart_each_epoch_are_counted_once(clock, learner):
+    rows = torch.ones(14, 8, 64)
+    loader = DataLoader(rows, None, num_workers=1, worker_init_fn=lambda _: time.sleep(0.3))
+    with torchtidy.profile() as prof:
+        for _ in range(4):
+            clock.work(0.3)
+            for batch in loader:
+                learner[1](batch)
+    findings = prof.report(benchmark=False).findings
+    (finding,) = [finding for finding in findings if "persistent_workers=True" in finding.fix]
+    assert finding.saving_s == pytest.approx(0.3 / 14, rel=0.1)
+
+
 def test_irregular_work_scales_the_promise(clock, learner, tmp_path):
     with torchtidy.profile(threshold=0) as prof:
         for index in range(61):

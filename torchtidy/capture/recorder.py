@@ -82,7 +82,7 @@ class Recorder:
                     self._mark(self._last._replace(sequence=compat.next_autograd_sequence()))
                 self._tensors.gradients()  # those that were assigned since backward
         self._end, self._failure = self._observer.position, self._observer.failure
-        self.op_events = max(self._events() - len(self._notes), 0)
+        self.op_events = max(self._op_events(), 0)
 
     def lines(self) -> list[Line]:
         """Those that ran, in order."""
@@ -162,8 +162,11 @@ class Recorder:
         self._follower.follows_hooks = False
 
     def _events(self) -> float:
-        ops = self._observer.nodes - self._first_node - len(self._notes) + self._backward_events
-        return len(self._notes) + self._weight * ops
+        return limits.MARK_WEIGHT * len(self._notes) + self._op_events()
+
+    def _op_events(self) -> float:
+        forward = self._observer.nodes - self._first_node - len(self._notes)
+        return self._weight * (forward + self._backward_events)
 
     def _mark(self, note: Note, *carried: torch.Tensor) -> None:
         self._notes.append(note)

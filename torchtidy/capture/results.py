@@ -84,6 +84,7 @@ def _add_loop(run: Run, session: Session) -> None:
     if clock is not None and recurrence is not None and long_steps is not None:
         is_captured = any(window.steps or window.cut_off for window in long_steps.windows.kept)
         longer = _read(long_steps, session, run.trace.source)
+        longer.is_recurring = True
         longer.unprofiled_steps_s = (run.step_time_s + clock.excess_s(recurrence, run.step_time_s),)
         run.recurring = longer if is_captured and not longer.incomplete else None
         run.incomplete = INTERRUPTED if longer.incomplete == INTERRUPTED else run.incomplete

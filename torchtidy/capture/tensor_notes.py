@@ -132,7 +132,7 @@ def _is_describable(tensor: torch.Tensor) -> bool:
 
 def _is_remarkable(tensor: torch.Tensor) -> bool:
     """Whether the observer alone would get it wrong. It takes a tensor without dims for a Python number."""
-    if type(tensor).__module__.startswith("torch._subclasses"):  # left behind by a compilation
+    if compat.is_compilers_tensor(tensor):
         return False
     return type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.dim() == 0
 

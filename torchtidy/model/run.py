@@ -44,6 +44,7 @@ class Run:
     incomplete: str | None = None  # why patterns cannot check all that they should
     loop: Loop | None = None
     recurring: Run | None = None  # the long step that comes once in `loop.period`
+    is_recurring: bool = False  # it is that step of another run, so what it does once is the rule
     # For each finding, by its pattern, file and line.
     edits: dict[tuple[str, str | None, int | None], Edit | NoEdit] = field(default_factory=dict, repr=False)
     memory: MemoryRecord | None = None

@@ -25,7 +25,7 @@ def profile(
     ignore: Slugs | None = None,
     threshold: float | str | None = None,
 ) -> Profile:
-    """Watch the first 12 steps of a loop, after `skip` of them, and then let it run at full speed.
+    """Watch the first 12 steps of a loop, after `skip` of them, and later only a long step that recurs.
 
         with torchtidy.profile() as prof:
             for batch in loader:

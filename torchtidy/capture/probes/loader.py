@@ -62,6 +62,7 @@ class LoaderProbe:
         self._fetches = 0
         self._sources: WeakKeyDictionary[Any, Loader] = WeakKeyDictionary()  # by iterator
         self._starts_s: WeakKeyDictionary[Any, float] = WeakKeyDictionary()  # by iterator
+        self._stops_s: dict[int, float] = {}  # by dataset
         self._thread = threading.get_ident()
 
     def start_workers(self, start: Callable[..., None], iterator: Any, *args: Any, **kwargs: Any) -> None:
@@ -76,6 +77,8 @@ class LoaderProbe:
         except StopIteration:
             if (loader := self._sources.get(iterator)) is not None and loader.starts_s:
                 loader.stops_s.append(perf_counter() - started)
+            elif loader is None:  # its epoch began before we looked
+                self._stops_s[id(compat.loader_state(iterator).dataset)] = perf_counter() - started
             raise
 
     def _fetch(self, next_batch: Callable[[Any], Any], iterator: Any) -> Any:
@@ -105,6 +108,8 @@ class LoaderProbe:
                 self._sources[iterator] = loader
                 if iterator in self._starts_s:
                     loader.starts_s.append(self._starts_s.pop(iterator) + waited_s)
+                    if stop_s := self._stops_s.pop(id(compat.loader_state(iterator).dataset), None):
+                        loader.stops_s.append(stop_s)
                 loader.draws_random |= generators is not None and generators != _generator_states()
         return batch
 
