@@ -23,12 +23,20 @@ def private_names(source):
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = [prefix + alias.name for alias in node.names]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names = [node.value]
         yield from filter(PRIVATE_PATH.fullmatch, names)
 
 
 @pytest.mark.parametrize(
     "source",
-    ["torch._C.f()", "import torch._dynamo", "from torch.utils import _pytree", "layer._forward_hooks"],
+    [
+        "torch._C.f()",
+        "'torch._ops'",
+        "import torch._dynamo",
+        "from torch.utils import _pytree",
+        "layer._forward_hooks",
+    ],
 )
 def test_the_search_finds_each_way_to_use_one(source):
     assert list(private_names(source))

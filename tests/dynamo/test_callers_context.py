@@ -199,3 +199,17 @@ def test_function_transforms_around_it_work_through_the_whole_race():
         for transform in (torch.func.jacrev, torch.vmap):
             torch.testing.assert_close(transform(fast)(X), transform(slow)(X))
     assert names(fast) == {"fuse-native"}
+
+
+def test_a_checkpoint_inside_may_hold_a_batch_norm():
+    class Normed(nn.BatchNorm1d):
+        def forward(self, x):
+            return checkpoint(self.inner, slow(x), use_reentrant=False)
+
+        def inner(self, x):
+            return nn.functional.dropout(nn.BatchNorm1d.forward(self, x)).sin()
+
+    fast, eager = twins(Normed(4))
+    torch.testing.assert_close(*(gradients(each, lambda model, x: model(x), [5]) for each in (fast, eager)))
+    torch.testing.assert_close(fast.state_dict(), eager.state_dict())
+    assert names(fast) == {"fuse-native"} and not fast.rewrites.graph_breaks

@@ -116,7 +116,7 @@ class Compiler:
 
         def checkpointed(body: fx.GraphModule, *args: Any, **options: Any) -> Any:
             options = {**options, "use_reentrant": False, **({"context_fn": context} if context else {})}
-            return checkpoint(body.forward, *args, **options)
+            return _checkpoint_activations(body.forward, args, options)
 
         node.target = checkpointed
         return result
@@ -135,6 +135,26 @@ def backend(
     if chosen.backend is None and frame is not None and is_left_alone(frame):
         raise compat.skip_frame("torchtidy leaves optimizers as they are")
     return Compiler(chosen)(gm, example_inputs)
+
+
+def _checkpoint_activations(body: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
+    """Dynamo makes an argument of all that a body reads, but a checkpoint's arguments must not change.
+
+    So weights and buffers, such as a batch norm's counter, go back to being read directly.
+    """
+    tensors = {at: arg for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
+    saved = [
+        at for at, arg in tensors.items() if arg.requires_grad and not isinstance(arg, torch.nn.Parameter)
+    ]
+    others = [None if at in saved else arg for at, arg in enumerate(args)]
+    # A checkpoint replays the random streams of its arguments' devices.
+    markers = [torch.empty(0, device=device) for device in {arg.device for arg in tensors.values()}]
+
+    def run(*activations: Any) -> Any:
+        given = dict(zip(saved, activations, strict=False))
+        return body(*(given.get(at, arg) for at, arg in enumerate(others)))
+
+    return checkpoint(run, *(args[at] for at in saved), *markers, **options)
 
 
 def _declare_constants(gm: fx.GraphModule) -> None:
