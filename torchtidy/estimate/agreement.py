@@ -8,7 +8,13 @@ import torch
 from torch import fx
 from torch.fx.node import map_aggregate
 
-from torchtidy.measure.equivalence import Observation, difference, observe, tensor_difference
+from torchtidy.measure.equivalence import (
+    Observation,
+    difference,
+    float32_precision,
+    observe,
+    tensor_difference,
+)
 from torchtidy.measure.harness import Harness
 from torchtidy.measure.rehearsal import rehearsing
 
@@ -62,13 +68,7 @@ def _reduced_precision(module: fx.GraphModule, harness: Harness) -> float:
             settings.append(getattr(torch.backends.cudnn, "conv", torch.backends.cudnn))
     else:
         settings = [getattr(torch.backends.mkldnn, "matmul", None)]
-    return max(_EPSILONS.get(_float32_precision(setting), 0.0) for setting in settings)
-
-
-def _float32_precision(backend: Any) -> str:
-    # Where the newer setting exists, reading the older one raises once both have been used.
-    precision = getattr(backend, "fp32_precision", None)
-    return str(precision or ("tf32" if getattr(backend, "allow_tf32", False) else "ieee"))
+    return max(_EPSILONS.get(float32_precision(setting), 0.0) for setting in settings)
 
 
 def _within_rounding(expected: Any, actual: Any, reduced: float) -> bool:

@@ -90,6 +90,12 @@ def tensor_difference(expected: Any, actual: Any, *, exact: bool = False) -> str
     return None
 
 
+def float32_precision(backend: Any) -> str:
+    # Where the newer setting exists, reading the older one raises once both have been used.
+    precision = getattr(backend, "fp32_precision", None)
+    return str(precision or ("tf32" if getattr(backend, "allow_tf32", False) else "ieee"))
+
+
 def _device_in_use() -> set[torch.device]:
     """A function can draw on a GPU that none of its inputs is on."""
     return {torch.device("cuda", torch.cuda.current_device())} if torch.cuda.is_initialized() else set()

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil  # type: ignore[import-untyped]
 import torch
 
 from torchtidy import compat
@@ -78,14 +79,11 @@ def free_bytes(device: str) -> int | None:
         allowed = total * torch.cuda.get_per_process_memory_fraction(where.index)
         allocated, reserved = _in_use(where)
         return max(0, int(min(free + reserved, allowed) - allocated))
-    return min(_host_limits(), default=None) if where.type == "cpu" else None
+    return min(_host_limits()) if where.type == "cpu" else None
 
 
 def _host_limits() -> Iterator[int]:
-    with suppress(OSError, ValueError):
-        for line in Path("/proc/meminfo").read_text().splitlines():
-            if line.startswith("MemAvailable:"):
-                yield int(line.split()[1]) * 1024
+    yield psutil.virtual_memory().available
     # A container is killed at its own limit, whatever the host has free.
     with suppress(OSError, ValueError, KeyError):
         group = Path("/sys/fs/cgroup")

@@ -7,6 +7,7 @@ import torch
 
 from torchtidy import compat
 from torchtidy.capture.heap import instances_of
+from torchtidy.measure.equivalence import float32_precision
 from torchtidy.model.facts import Facts, Optimizer, Parameter, ParameterGroup
 
 
@@ -22,18 +23,11 @@ def describe_heap(facts: Facts) -> None:
     facts.optimizers = [_describe_optimizer(optimizer) for optimizer in by_groups.values()]
 
     facts.default_dtype = str(torch.get_default_dtype()).removeprefix("torch.")
-    facts.tf32_matmuls = _allows_tf32()
+    facts.tf32_matmuls = float32_precision(torch.backends.cuda.matmul) == "tf32"
     facts.in_eval_mode = set()
     for module in found:
         if vars(module).get("training") is False:
             facts.in_eval_mode.update(map(id, compat.own_parameters(module)))
-
-
-def _allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    # Where the newer setting exists, reading the older one raises once both have been used.
-    precision = getattr(matmul, "fp32_precision", None)
-    return bool(matmul.allow_tf32 if precision is None else precision == "tf32")
 
 
 def _describe_optimizer(optimizer: torch.optim.Optimizer) -> Optimizer:
