@@ -4,6 +4,7 @@ python -m benchmarks.gpu [--out FOLDER] [--seconds 420] [CHECK ...]
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -31,5 +32,7 @@ args = parser.parse_args()
 if unknown := set(args.checks) - set(SHARES):
     parser.error(f"there is no check {', '.join(sorted(unknown))}: choose from {', '.join(SHARES)}")
 chosen = {name: share for name, share in SHARES.items() if name in ("device", *(args.checks or SHARES))}
+# Inductor's pool of compilers is slow to start, and can keep a finished process waiting for five minutes.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 command = [sys.executable, "-m", "benchmarks.gpu.checks"]
 sys.exit(0 if run_checks(command, chosen, args.seconds, args.out) else 1)

@@ -1,6 +1,5 @@
 """Checks that profile a training run: distributed, in CUDA graphs, and on a card that is nearly full."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +33,6 @@ def on_one_rank(kind: str) -> Rows:
 
 
 def with_cuda_graphs() -> Rows:
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # a pool takes longer to start than it saves
     row, trace = _profiled(lambda model: torch.compile(model, mode="reduce-overhead"))
     row["graph_launches"] = len(trace.named("cudaGraphLaunch"))
     row["problems"] += [] if row["graph_launches"] else ["no CUDA graph was replayed"]
