@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from torchtidy.graph.families import CATS, JOINS, dim_of
+from torchtidy.graph.families import CATS, JOINS, PICKS, dim_of
 from torchtidy.graph.ops import Graph, Op, Size, Value
 from torchtidy.graph.regions import in_order, operand
 
@@ -89,7 +89,7 @@ def _parts(join: Op) -> list[Value]:
     """What the op joins. In `stack([*earlier, new])`, an earlier stack stands for all of its rows."""
     tensors: list[Value] = operand(join)
     for at, row in enumerate(tensors if join.name == "stack" else ()):
-        source = operand(row.producer) if row.producer and row.producer.name in ("unbind", "select") else None
+        source = operand(row.producer) if row.producer and row.producer.name in PICKS else None
         if source and source.producer and source.producer.name == "stack" and source.ndim == join.output.ndim:
             count = source.shape[dim := dim_of(join)]
             rows = tensors[at : at + count] if isinstance(count, int) else []
@@ -102,7 +102,7 @@ def _parts(join: Op) -> list[Value]:
 
 def _is_row(value: Value, source: Value, dim: int, index: int) -> bool:
     op = value.producer
-    if op is None or op.name not in ("unbind", "select") or operand(op) is not source:
+    if op is None or op.name not in PICKS or operand(op) is not source:
         return False
     is_at_index = (
         op.args["index"] == index if op.name == "select" else op.outputs[index : index + 1] == (value,)
@@ -140,7 +140,7 @@ def _manner(join: Op) -> tuple[object, ...]:
 
 def _is_private(user: Op, grown: Value, join: Op) -> bool:
     if join.name == "stack":
-        is_row = user.name in ("unbind", "select")
+        is_row = user.name in PICKS
         return is_row and all(row.users == [join] and not row.escapes for row in user.outputs)
     return user is join or _piece_view(user, grown) is not None
 

@@ -1,6 +1,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from torchtidy.graph.families import PICKS
 from torchtidy.graph.ops import Graph, Op
 from torchtidy.graph.regions import describe
 from torchtidy.model.match import Match
@@ -89,7 +90,7 @@ class RepeatedComputation(Rule[Repeats]):
 
 def _is_on_elements(work: list[Op]) -> bool:
     inputs = [value for op in work for value in op.inputs]
-    is_picked = any(value.producer and value.producer.name in ("select", "unbind") for value in inputs)
+    is_picked = any(value.producer and value.producer.name in PICKS for value in inputs)
     return is_picked and not any(value.ndim for value in inputs)
 
 

@@ -12,7 +12,6 @@ from torchtidy.estimate.recipe import Recipe
 from torchtidy.estimate.subgraph import harness_of, module_of
 from torchtidy.fx.draft import Draft
 from torchtidy.fx.lower import as_function
-from torchtidy.fx.metadata import stand_in_number
 from torchtidy.graph.ops import Graph, Op, UnknownNumber
 from torchtidy.graph.regions import in_order
 from torchtidy.measure.harness import Harness
@@ -46,7 +45,7 @@ def sides_of(drafted: Draft, match: Match, graph: Graph, stored: Collection[Op] 
     harness = harness_of(recipe)
 
     def known(leaf: Any) -> Any:
-        return match.assumed.get(leaf, stand_in_number(leaf)) if isinstance(leaf, UnknownNumber) else leaf
+        return match.assumed.get(leaf, leaf.stand_in) if isinstance(leaf, UnknownNumber) else leaf
 
     ops = [replace(op, args=map_aggregate(op.args, known)) for op in drafted.ops if op not in stored]
     results = list(drafted.replaced.values())

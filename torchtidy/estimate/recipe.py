@@ -18,7 +18,6 @@ from torchtidy.measure.trial import CannotReplay
 # The arguments to change in an op, by name.
 Edit = Callable[[Op], Mapping[str, Any] | None]
 
-_STAND_IN_NUMBERS = {"float64": 0.75, "int64": 2, "bool": True}
 _LARGEST_RECIPE_BYTES = 32 * 2**20
 
 
@@ -112,7 +111,7 @@ class _Writer:
         if isinstance(argument, (list, tuple)):
             return [self._plain(item) for item in argument]
         if isinstance(argument, UnknownNumber):
-            return self._assumed.get(argument, _STAND_IN_NUMBERS.get(argument.dtype, 0.75))
+            return self._assumed.get(argument, argument.stand_in)
         if isinstance(argument, Value):
             return self._reference(argument)
         if argument is None or isinstance(argument, (bool, int, float, str)):
@@ -123,7 +122,7 @@ class _Writer:
         if value in self._results:
             return {"at": self._results[value] - len(self._results)}
         if value.is_number:
-            return 0 if "int" in value.dtype else _STAND_IN_NUMBERS.get(value.dtype, 0.75)
+            return 0 if "int" in value.dtype else UnknownNumber(value.dtype).stand_in
         if not value.is_plain:
             raise CannotReplay("it reads a sparse or subclass tensor")
         return {"at": self._inputs.setdefault(value, len(self._inputs))}

@@ -59,10 +59,6 @@ def size_of(number: Any) -> Size:
     return int(number) if is_symbolic(number) and number.is_Integer else number
 
 
-def stand_in_number(number: UnknownNumber) -> float:
-    return {"int64": 2, "bool": True}.get(number.dtype, 0.75)
-
-
 def _traits(value: Value) -> tuple[Any, ...]:
     """All that decides what an op makes of this value."""
     return value.shape, value.stride, value.dtype, value.device, value.requires_grad, value.is_number
@@ -166,7 +162,7 @@ class Metadata:
 
         def stand_in(leaf: Any) -> Any:
             if isinstance(leaf, UnknownNumber):
-                return stand_in_number(leaf)
+                return leaf.stand_in
             if not isinstance(leaf, Value):
                 return self.torch_size(leaf)
             # A tensor of its own for each position, so that the alias of a result is never in doubt.

@@ -77,6 +77,10 @@ class UnknownNumber:
 
     dtype: str  # "float64", "int64" or "bool"
 
+    @property
+    def stand_in(self) -> float:
+        return {"int64": 2, "bool": True}.get(self.dtype, 0.75)
+
 
 @dataclass(frozen=True)
 class PassStart:
