@@ -32,12 +32,11 @@ def advise(
         if not isinstance(error, Declined) and os.environ.get("TORCHTIDY_DEBUG"):
             raise
         reason = error if isinstance(error, Declined) else one_line(error)
-        match.fix = f"{sketch(match.fix)}\n# Check the numbers. No edit could be worked out: {reason}."
-        match.safety = "changes-training"
-        return match
+        match.fix = sketch(match.fix)
+        return match.with_caveats(f"Check the numbers. No edit could be worked out: {reason}.")
     match.draft = drafted
     match.safety = None if drafted.safety == usual else drafted.safety
-    return match
+    return match.with_caveats(*(f"The numbers may change: {caveat}." for caveat in drafted.caveats))
 
 
 def sketch(code: str) -> str:

@@ -30,7 +30,9 @@ _SAVE_THEIR_INPUT = frozenset(
 def fuse(kernel: HandWritten, edit: Editor) -> None:
     edit.inexact()
     if kernel.differs:
-        edit.may_differ(f"the results would not be close: {kernel.differs}")
+        edit.may_differ(
+            kernel.differs if edit.by_hand else f"the results would not be close: {kernel.differs}"
+        )
     for op in () if edit.by_hand else kernel.borrowers:
         _lend_a_stand_in(op, edit)
     edit.before(kernel.ops[-1])

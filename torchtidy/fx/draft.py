@@ -49,7 +49,7 @@ class Draft:
         lines = str(self.code).splitlines()
         if len(lines) > _MOST_SHOWN:
             lines[_MOST_SHOWN - 2 : -1] = [f"# ... and {len(lines) - _MOST_SHOWN + 1} more statements"]
-        return "\n".join([*lines, *(f"# The numbers may change: {caveat}." for caveat in self.caveats)])
+        return "\n".join(lines)
 
 
 def draft(

@@ -143,13 +143,18 @@ class _Printer:
             return f"torch.{op.name}({listed}{dim})"
         if op.name == "index" or (op.name == "index_select" and not args["dim"]):
             return f"({self._text(args['self'])})[{self._index(args.get('indices') or [args['index']])}]"
-        if op.name == "select" and (variable := self._names.same_view(op.output)):
+        if self._may_be_named_already(op) and (variable := self._names.same_view(op.output)):
             return self._input(op.output, variable, "", "")
         if isinstance(args.get("self"), Value) and not any(value.is_number for value in op.inputs):
             source = self._text(args["self"])  # first, so that its sizes can be named
             if (suffix := self._shapes.suffix(op)) is not None:
                 return f"({source}){suffix}"
         return call_text(op.name, op.overload, {k: self._argument(op, k, given) for k, given in args.items()})
+
+    def _may_be_named_already(self, op: Op) -> bool:
+        """Whether it is a row that an outer loop picks, or a view that the caller passed in."""
+        is_of_an_input = is_view(op) and len(op.outputs) == 1 and op.inputs[0] not in self._made
+        return op.name == "select" or (is_of_an_input and self._names.tensor(op.inputs[0]) is None)
 
     def _index(self, indices: Sequence[Value | None]) -> str:
         return ", ".join(":" if index is None else self._text(index) for index in indices)

@@ -6,10 +6,12 @@ For a long run, set TORCHTIDY_EXAMPLES to a few thousand, and TORCHTIDY_SEED to 
 import os
 from collections import Counter
 
+import pytest
 from hypothesis import HealthCheck, assume, given, note, seed, settings
 from hypothesis import strategies as st
 
 from tests.support.loops import rewritten
+from tests.support.printed import assert_printed_code_agrees
 from tests.support.random_loops import defined, inputs, programs
 from torchtidy.measure.equivalence import observe
 
@@ -42,3 +44,21 @@ def test_random_loops_do_what_they_did():
 
     run()
     assert outcomes[True] > EXAMPLES // 10, "too few programs were batched for this to test anything"
+
+
+@pytest.mark.slow
+def test_the_code_that_is_printed_for_random_loops_does_what_they_did():
+    printed = []
+
+    @seed(int(os.environ.get("TORCHTIDY_SEED", "1")))
+    @settings(max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(programs())
+    def run(source):
+        note(source)
+        result = check(source, [False] * 4)
+        if result and result.applied and not result.declined and "run as one" in result.applied[0].detail:
+            assert_printed_code_agrees(defined(source), *inputs([False] * 4))
+            printed.append(source)
+
+    run()
+    assert len(printed) > EXAMPLES // 10
