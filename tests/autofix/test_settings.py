@@ -90,7 +90,9 @@ def build(n):
 """
 
 
-def test_autograd_is_turned_off_unless_a_branch_that_did_not_run_needs_it():
+def test_autograd_is_turned_off_unless_a_branch_that_did_not_run_needs_it(monkeypatch):
+    # The tests' own files are on the stack, and call `backward`.
+    monkeypatch.setattr("torchtidy.rules.edits.is_library", lambda file: "/program_" not in file)
     text = patched(EVALUATION.format("pass"), "unused-gradients")
     assert "with torch.no_grad():\n            loss = model(x).sum()" in text
     assert "did not run" in refusal(EVALUATION.format("if n > 99: loss.backward()"), "unused-gradients")
