@@ -77,6 +77,7 @@ class Sums(torchtidy.Pattern):
         yield torchtidy.Match(
             message="m", fix="f", ops=[op], events=events, count=2, modelled_s=1e-6, basis="b"
         )
+        assert torchtidy.Match(message="m", fix="f", trial="less_work", details=[op]).details == [op]
 
 
 class Never(torchtidy.Pattern):

@@ -51,6 +51,11 @@ class Match:
     net: bool = False  # the saving is what this fix adds once the other findings are fixed
     assumed: Mapping[UnknownNumber, float] = field(default_factory=dict)  # values for replay
     unreachable: str | None = None  # why `optimize` cannot apply the pattern's pass here
+    details: object = None  # a pack's own; nothing here reads it
+
+    def __post_init__(self) -> None:
+        if not callable(self.trial):  # the first release took the name of one of its modules
+            self.trial = None
 
     def with_caveats(self, *caveats: str | None) -> Match:
         """Each caveat says why the fix may change results. It joins the fix, which then changes training."""

@@ -130,7 +130,7 @@ def pin_source(code: CodeType) -> None:
 def _process_start() -> float:
     import psutil  # type: ignore[import-untyped]  # only a recording needs it
 
-    return float(psutil.Process().create_time())
+    return float(psutil.Process().create_time()) + 1  # it counts from a boot time that is rounded down
 
 
 def _read(file: str) -> SourceFile:
