@@ -32,6 +32,8 @@ from torchtidy.errors import one_line
 from torchtidy.fx.registry import passes
 
 Rows = Iterator[dict[str, Any]]
+# Ends as soon as the results are written: on torch 2.11 a normal exit can then wait for minutes.
+_PYTEST = "import os, sys, pytest; os._exit(pytest.main(sys.argv[1:]))"
 _MOST_SLOWDOWN = 1.1  # of a launch, once `profile()` has ended
 
 
@@ -84,7 +86,7 @@ def cuda_tests(folder: Path) -> Rows:
         "-pno:cacheprovider",
     ]
     code = subprocess.call(
-        [sys.executable, "-m", "pytest", *options, f"--junitxml={folder}/tests.xml", *files]
+        [sys.executable, "-uc", _PYTEST, *options, f"--junitxml={folder}/tests.xml", *files]
     )
     suite = ElementTree.parse(folder / "tests.xml").getroot()[0]
     failed = [test.get("name") for test in suite if {"failure", "error"} & {part.tag for part in test}]
