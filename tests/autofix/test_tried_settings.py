@@ -1,0 +1,77 @@
+"""Settings that only a rerun can judge. Their edits must at least be the right lines, and run."""
+
+import runpy
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.support.live import profiled
+from torchtidy.autofix import settings
+from torchtidy.autofix.origins import Origins
+from torchtidy.patterns.gpu import edits
+from torchtidy.pipeline.summarize import summarize
+from torchtidy.rules.settings import Settings
+from torchtidy.source.edits import spliced
+from torchtidy.source.places import Frame, Site
+
+SCRIPT = """\
+import torch
+from torch import nn
+
+
+def make():
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3))
+
+
+model = make().train()
+batches = iter(torch.utils.data.DataLoader(torch.randn(64, 3, 8, 8), batch_size=2))
+
+
+def step():
+    images = next(batches).to("cpu")
+    output = model(images)
+    loss = output.square().mean()
+    loss.backward()
+"""
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_each_setting_is_made_where_it_belongs(tmp_path, monkeypatch):
+    (path := tmp_path / "script.py").write_text(SCRIPT)
+    monkeypatch.setattr("torchtidy.rules.edits.is_library", lambda file: file != str(path))
+    origins = Origins()
+    try:
+        step = runpy.run_path(str(path))["step"]
+    finally:
+        made = origins.stop()
+    run = profiled(step, 6).run()
+    run.origins, run.threads = made, 4
+    summary = summarize(run, Settings.load(select="anomaly-mode"))
+    summary.findings = [SimpleNamespace(fix_pass="fuse-native", pass_note=None, file=pytest.__file__)]
+    for limit in ("_LEAST_CONVOLUTION_SHARE", "_LEAST_FUSABLE_SHARE", "_SHORTEST_COMPILED_STEP_S"):
+        monkeypatch.setattr(settings, limit, -1)
+    monkeypatch.setattr(settings, "_SMALL_OP_S", 1e3)
+    monkeypatch.setattr(settings.shutil, "which", lambda name: name)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    found = [proposal.edit for proposal in settings.settings_to_try(run, summary)]
+    upload = Site((Frame(str(path), 14, "step"),))
+    run.timeline = SimpleNamespace(gpu=SimpleNamespace(has_bfloat16=True))
+    found += [edits.allow_tf32(run), edits.autocast(run), edits.pin_memory(run, upload)]
+    expected = [
+        "from torch import nn\n\ntorch.set_num_threads(1)\n",
+        "train()\nmodel = torchtidy.optimize(model)\n",
+        "train()\nmodel.to(memory_format=torch.channels_last)\n",
+        "train()\nmodel.compile()\n",
+        'from torch import nn\n\ntorch.set_float32_matmul_precision("high")\n',
+        "16):\n        output = model(images)\n        loss = output.square().mean()\n    loss.backward()",
+        'pin_memory=True))\n\n\ndef step():\n    images = next(batches).to("cpu", non_blocking=True)',
+    ]
+    for name in ("set_num_threads", "set_float32_matmul_precision"):
+        monkeypatch.setattr(torch, name, lambda value: None)
+    for edit, lines in zip(found, expected, strict=True):
+        text = spliced(path.read_bytes(), edit.original, edit.splices).decode()
+        assert lines in text
+        exec(text, namespace := {})
+        with torch.compiler.set_stance("force_eager"):
+            namespace["step"]()
