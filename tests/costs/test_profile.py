@@ -92,7 +92,8 @@ def test_a_full_collection_counts_only_where_most_steps_have_one(steps_that_coll
         pauses=Intervals.union(),
         collections=Intervals.union(starts[:steps_that_collect], starts[:steps_that_collect] + 4_000_000),
     )
-    assert by_function(step_profile(Run(trace, samples=samples)))["prepare"].python_s == near(python_ms)
+    run = Run(trace, samples=samples, unprofiled_steps_s=((python_ms + 1) * MS,))
+    assert by_function(step_profile(run))["prepare"].python_s == near(python_ms)
 
 
 def test_repeated_layers_share_a_row_and_unlike_ones_do_not():

@@ -2,11 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
 
 import torchtidy
 from tests.support.trace_builder import A100, TraceBuilder
 from torchtidy.costs.breakdown import Waste, breakdown
+from torchtidy.costs.tables import step_profile
+from torchtidy.model.run import Run
+from torchtidy.model.samples import Samples
+from torchtidy.source.places import Frame
+from torchtidy.trace.intervals import Intervals
 
 
 def looping(*, python_us, op_us, gpu=None, name="aten::mm"):
@@ -111,3 +117,17 @@ def test_a_rank_is_taken_from_any_folder_that_tells_the_files_apart(tmp_path):
     assert {row["rank"]: round(row["step_time_s"], 4) for row in report["ranks"]} == {2: 0.0012, 10: 0.002}
     assert sum(row["time_s"] for row in report["profile"]["ops"]) == pytest.approx(report["step_time_s"])
     assert report["profile"]["ops"][0]["name"] == "aten::mm"
+
+
+def test_time_in_torchtidy_itself_is_no_part_of_the_verdict_or_the_profile():
+    trace = looping(python_us=9000, op_us=1000).trace()
+    samples = Samples(
+        stacks=[(Frame(torchtidy.__file__, 1, "on_line"), Frame("train.py", 3, "step"))],
+        time=np.array([step.start + 1000 for step in trace.steps]),
+        stack=np.zeros(3, np.int64),
+        pauses=Intervals.union(),
+        collections=Intervals.union(),
+    )
+    run = Run(trace, samples=samples)
+    assert breakdown(run).reason == "Ops that do real work take 100% of the time."
+    assert [row.time_s for row in step_profile(run).ops] == pytest.approx([1e-3, 9e-3], rel=0.01)

@@ -26,6 +26,7 @@ import numpy as np
 
 from torchtidy import compat
 from torchtidy.capture.alarm import Alarm
+from torchtidy.costs.stacks import RECORDERS_TRACER
 from torchtidy.model.samples import Samples
 from torchtidy.source.places import Frame
 from torchtidy.trace.intervals import Intervals
@@ -218,6 +219,9 @@ def _frame_at(code: CodeType, instruction: int) -> Frame:
 
 
 def _is_entry(code: CodeType, instruction: int) -> bool:
+    """Entering a trace function is itself the cost of tracing."""
+    if code.co_filename == RECORDERS_TRACER:
+        return False
     return instruction < 0 or (dis.opname[code.co_code[instruction]] == "RESUME")
 
 

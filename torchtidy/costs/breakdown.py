@@ -8,7 +8,7 @@ import numpy as np
 
 from torchtidy.costs.critical_path import Change, CriticalPath
 from torchtidy.costs.device import steady_step_s
-from torchtidy.costs.ledger import Ledger
+from torchtidy.costs.ledger import Ledger, profilers_own_time
 from torchtidy.costs.slices import PYTHON, Slices
 from torchtidy.costs.unseen_device import unseen_device
 from torchtidy.model.run import Run
@@ -70,13 +70,15 @@ def breakdown(run: Run, waste: Waste = _NO_WASTE) -> Breakdown | None:
         return None
     if timeline.has_device:
         return _device_breakdown(run, waste)
-    if not len(host) or run.shared(unseen_device):
+    has_work = run.trace.steps or (len(host) if run.graph is None else run.graph.ops)
+    if not has_work or run.shared(unseen_device):
         return None
     return _host_breakdown(run, waste)
 
 
 def _host_breakdown(run: Run, waste: Waste) -> Breakdown:
     timeline, host = run.timeline, run.trace.host
+    own = run.shared(profilers_own_time) & timeline.window
     parts = timeline.parts
     slices = run.shared(Slices)
     ops = mask_of(host, slices.ops.rows) | host.matching(vocabulary.COMPILED)
@@ -85,14 +87,15 @@ def _host_breakdown(run: Run, waste: Waste) -> Breakdown:
     heavy = (Intervals.of(host, ops & ~is_tiny) & timeline.window) - waiting
     light = (timeline.window - heavy - waiting) | (parts["data"] & Intervals.of(host, ops & is_tiny))
     # The profiler lengthens mostly the dispatch, so what it added comes off that first.
-    added = max(1 - run.step_time_s / run.profiled_step_s, 0.0) * timeline.window.total
+    light -= own
+    added = max((1 - run.step_time_s / run.profiled_step_s) * timeline.window.total - own.total, 0.0)
     shrunk = min(added / max(light.total, 1), 1 - 1 / _MOST_DISPATCH_SLOWDOWN)
 
     def plain_ns(time: Intervals) -> float:
-        return time.total - (time & light).total * shrunk
+        return (time - own).total - (time & light).total * shrunk
 
     def share(time: Intervals) -> float:
-        return plain_ns(time & timeline.steady) / plain_ns(timeline.steady)
+        return plain_ns(time & timeline.steady) / max(plain_ns(timeline.steady), 1)
 
     losses = {_LOADER: share(parts["data"]), _COLLECTIVES: share(parts["communication"])}
     compute, between = share(heavy), share(light - waiting)
@@ -102,7 +105,7 @@ def _host_breakdown(run: Run, waste: Waste) -> Breakdown:
     verdict, reason = _verdict(losses, 1 - sum(losses.values())) or _working(
         run, compute, waste, "Ops that do real work take"
     )
-    scale = run.step_time_s / plain_ns(timeline.window)
+    scale = run.step_time_s / max(plain_ns(timeline.window), 1)
     parts_s = {name: plain_ns(time) * scale for name, time in parts.items()}
     return Breakdown(verdict=verdict, reason=reason + _startup_note(run), parts_s=parts_s)
 

@@ -51,7 +51,7 @@ class Ledger:
             if timeline.has_device
             else Intervals.union()
         )
-        paused = _pauses(run)
+        paused = run.shared(profilers_own_time)
         on_device = _device_sets_pace(run, waiting)
 
         def amount(time: Intervals) -> Floats:
@@ -69,6 +69,8 @@ class Ledger:
             left = (run.step_time_s / per_step - fixed) / host_time.sum()
             shrunk = np.clip(left, 1 / _MOST_DISPATCH_SLOWDOWN, 1)
             host_time, host = host_time * shrunk, host * shrunk
+        elif not run.unprofiled_steps_s:  # the step's time includes our own, which then goes to the rest
+            fixed += (paused & (timeline.steady - on_device)).total
         total = host_time.sum() + fixed
         scale = run.step_time_s / total if total else 0.0
 
@@ -109,22 +111,23 @@ def by_site(run: Run) -> Floats:
     return np.stack([np.bincount(ledger.site, column, len(ledger.sites)) for column in columns], axis=1)
 
 
-def _pauses(run: Run) -> Intervals:
-    """The sampler's work, and a full collection that most steps lack: the capture may bring one on."""
+def profilers_own_time(run: Run) -> Intervals:
+    """When torchtidy ran, and a full collection that most steps lack, since the capture may bring one on."""
     if run.samples is None:
         return Intervals.union()
-    collections = run.samples.collections
+    slices, collections = run.shared(Slices), run.samples.collections
+    is_own = slices.passing(stacks.is_profilers_own, slices.site, slices.kind == PYTHON)
+    own = Intervals.union(slices.start[is_own], slices.end[is_own]) | run.samples.pauses
     is_usual = (collections.between(*run.timeline.period.on_host) > 0).mean() > 0.5
-    return run.samples.pauses if is_usual else run.samples.pauses | collections
+    return own if is_usual else own | collections
 
 
 def _without_overhead(run: Run, slices: Slices) -> Floats:
     """The share of each slice that an unprofiled step has too. The overhead goes by the number of events."""
     host, timeline, calls = run.trace.host, run.timeline, slices.calls
-    is_own = slices.passing(stacks.is_profilers_own, slices.site, slices.kind == PYTHON)
     if not run.unprofiled_steps_s:
-        return np.where(is_own, 0.0, 1.0)
-    own = Intervals.union(slices.start[is_own], slices.end[is_own]) | _pauses(run)
+        return np.ones(len(slices.start))
+    own = run.shared(profilers_own_time)
     start, end = timeline.period.bounds
     # Other work on the machine only ever adds time, so the shortest steps are the ones to compare.
     added = (end - start - own.between(start, end)).min() - min(run.unprofiled_steps_s) * 1e9
@@ -133,7 +136,7 @@ def _without_overhead(run: Run, slices: Slices) -> Floats:
     overhead = np.clip(added / max(per_step, 1), 0, _MOST_OVERHEAD_NS) * events
     length = np.bincount(slices.call + 1, slices.end - slices.start, len(events) + 1)[1:]
     share = np.maximum(1 - overhead / np.maximum(length, 1), 1 / _MOST_DISPATCH_SLOWDOWN)
-    return np.where(is_own, 0.0, np.append(share, 1.0)[slices.call])
+    return pick(share, slices.call, 1)
 
 
 def _device_sets_pace(run: Run, waiting: Intervals) -> Intervals:

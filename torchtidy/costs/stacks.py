@@ -16,6 +16,8 @@ from torchtidy.trace.intervals import Intervals
 
 _STDLIB = sysconfig.get_paths()["stdlib"]
 _OWN_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Python calls its trace functions between the program's lines, and they never call the program.
+RECORDERS_TRACER = os.path.join(_OWN_PACKAGE, "capture", "lines.py")
 # Their Python is a thin layer over native code, so the line to look at is the one that calls them.
 _NATIVE_LIBRARY = re.compile(
     r"(?:^|(?:site|dist)-packages/)(?:numpy|scipy|pandas|PIL)/|/torchinductor_[^/]+/"
@@ -47,7 +49,9 @@ def tells_the_place(frame: Frame) -> bool:
 
 def is_profilers_own(site: Site) -> bool:
     """Whether torchtidy itself was running, and not only wrapping a call of the program's."""
-    files = (frame.file for frame in site.frames)
+    files = [frame.file for frame in site.frames]
+    if RECORDERS_TRACER in files:
+        return True
     outside_stdlib = (
         file for file in files if "-packages" in file or not file.startswith((_STDLIB, "<frozen"))
     )
