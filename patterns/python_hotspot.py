@@ -12,7 +12,7 @@ from torchtidy.costs.ledger import Ledger
 from torchtidy.costs.lines import site_costs
 from torchtidy.costs.slices import Slices
 from torchtidy.costs.stacks import shown_frames
-from torchtidy.model.match import Match
+from torchtidy.model.match import Match, Skip
 from torchtidy.model.run import Run
 from torchtidy.rules.general import GeneralRule
 from torchtidy.safety import Safety
@@ -112,6 +112,8 @@ class PythonHotspot(GeneralRule[Hotspot]):
 
     def find_in_run(self, run: Run) -> Iterator[Hotspot]:
         graph = run.dataflow()
+        if run.is_traced_while_recording:
+            raise Skip("needs steps that the recorder did not slow: profile a loop of 12 steps")
         with_ops = {frame[:2] for site in {op.site for op in graph.ops} for frame in site.frames}
         claimed = {
             match.site.statement[:2]

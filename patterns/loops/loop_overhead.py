@@ -120,7 +120,9 @@ class LoopOverhead(GeneralRule[Overhead]):
 
 def _is_long(loop: SourceLoop) -> bool:
     fewest = _FEWEST_IF_RUN_OFTEN if len(loop.runs) >= _OFTEN else _FEWEST_ITERATIONS
-    return loop.iterations >= fewest * len(loop.runs)
+    # A loop over functions that each do something else has nothing to batch.
+    repeats = len(loop.ops) / len({(op.site.frames, op.name) for op in loop.ops})
+    return loop.iterations >= fewest * len(loop.runs) and repeats >= _FEWEST_IF_RUN_OFTEN
 
 
 def _is_most_of(part: set[Op], ops: list[Op], run: Run) -> bool:

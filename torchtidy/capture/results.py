@@ -107,6 +107,7 @@ def _read_best(windows: Sequence[Window], run: Run, *, is_long_step: bool) -> No
     traced = max(unrecorded, key=lambda window: window.steps, default=ranked[0])
     run.trace = traced.kineto.read()
     run.samples = traced.kineto.samples(run.trace)
+    run.is_traced_while_recording = traced.recorder is not None
     if traced.is_superseded:
         run.warnings.append("The block ended before a whole step was captured: these steps are parts of one.")
     elif traced.recorder is not None and (traced.cut_off or not is_long_step):

@@ -41,6 +41,7 @@ class Run:
     worker_stacks: dict[tuple[Frame, ...], float] = field(
         default_factory=dict
     )  # seconds, in loaders' workers
+    is_traced_while_recording: bool = False  # as a short loop is, whose Python the recorder slows
     incomplete: str | None = None  # why patterns cannot check all that they should
     loop: Loop | None = None
     recurring: Run | None = None  # the long step that comes once in `loop.period`
