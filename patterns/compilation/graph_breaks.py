@@ -7,7 +7,7 @@ import numpy as np
 
 from torchtidy.costs.timeline import critical_s
 from torchtidy.graph.ops import Graph
-from torchtidy.model.facts import GraphBreak
+from torchtidy.model.facts import SeenGraphBreak
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
 from torchtidy.rules import caveats
@@ -104,7 +104,7 @@ class GraphBreaks(Pattern):
             ).with_caveats(caveats.of_compiling(run))
 
 
-def _breaks_in_this_run(run: Run) -> list[GraphBreak]:
+def _breaks_in_this_run(run: Run) -> list[SeenGraphBreak]:
     """Dynamo remembers every break of the process. Keep those in functions that the step was in."""
     if run.facts is None or run.graph is None:
         return []
@@ -114,7 +114,7 @@ def _breaks_in_this_run(run: Run) -> list[GraphBreak]:
     ran = {_function(frame) for frames in (*stacks, compiled) for frame in frames}
     # A caller of the compiled code is not abandoned now, even if Dynamo once gave it up.
     followed = {_function(frame) for frames in stacks for frame in _under_dynamo(frames)}
-    by_line: dict[object, GraphBreak] = {}
+    by_line: dict[object, SeenGraphBreak] = {}
     for cause in run.facts.graph_breaks:
         statement = cause.site.statement
         if statement is None or _function(cause.site.frames[-1]) not in (followed if cause.abandons else ran):
@@ -130,7 +130,7 @@ def _under_dynamo(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
     return frames[: max(entries, default=0)]
 
 
-def _located(cause: GraphBreak, graph: Graph) -> GraphBreak:
+def _located(cause: SeenGraphBreak, graph: Graph) -> SeenGraphBreak:
     """Where Dynamo names only the function that it gave up, a tensor read in it is the likely reason."""
     function = cause.site.frames[-1]
     for op in graph.named(*_READS):
@@ -139,7 +139,7 @@ def _located(cause: GraphBreak, graph: Graph) -> GraphBreak:
     return cause
 
 
-def _called_by_abandoned_code(run: Run, breaks: list[GraphBreak]) -> Mask:
+def _called_by_abandoned_code(run: Run, breaks: list[SeenGraphBreak]) -> Mask:
     """At a break in a loop, Dynamo gives the function up, and compiles each thing that it calls."""
     abandoned = {_function(cause.site.frames[-1]) for cause in breaks if cause.abandons}
     called = np.zeros(len(run.trace.host), np.bool_)
@@ -157,7 +157,7 @@ def _original_name(function: str) -> str:
     return re.sub(r"^(?:torch_dynamo_resume_in_)+|(?:_at_\d+)+$", "", function)
 
 
-def _fix(breaks: list[GraphBreak]) -> str:
+def _fix(breaks: list[SeenGraphBreak]) -> str:
     lines = []
     for cause in breaks[:_MOST_LISTED]:
         statement = cause.site.statement

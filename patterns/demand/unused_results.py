@@ -21,7 +21,7 @@ _MOST_READ, _MOST_READ_OF_A_SORT = 1 / 4, 1 / 16
 
 
 @dataclass
-class Demand:
+class PartRead:
     """How much of a value is read, by which cuts, after which ops on the whole of it."""
 
     share: float
@@ -32,7 +32,7 @@ class Demand:
 @dataclass
 class Sliver:
     op: Op
-    demand: Demand
+    demand: PartRead
 
 
 class UnusedResults(GeneralRule[Sliver]):
@@ -76,7 +76,7 @@ class UnusedResults(GeneralRule[Sliver]):
             demands = [_demand(value, frozenset()) for value in op.outputs if value.users]
             if not demands:
                 continue
-            demand = Demand(
+            demand = PartRead(
                 max(each.share for each in demands),
                 [cut for each in demands for cut in each.cuts],
                 [step for each in demands for step in each.between],
@@ -125,11 +125,11 @@ class UnusedResults(GeneralRule[Sliver]):
         )
 
 
-def _demand(value: Value, coupled: frozenset[int]) -> Demand:
+def _demand(value: Value, coupled: frozenset[int]) -> PartRead:
     """`coupled` are the dims that a softmax has mixed, so that a cut along them saves nothing."""
-    users, total = readers(value), Demand(0.0, [], [])
+    users, total = readers(value), PartRead(0.0, [], [])
     if not users or not value.numel:  # Python holds it
-        return Demand(1.0, [], [])
+        return PartRead(1.0, [], [])
     for op in users:
         is_source = bool(op.outputs) and not op.opaque and op.inputs[0] is value
         is_alone = all(each is value or each.numel == 1 for each in op.inputs)
@@ -146,9 +146,9 @@ def _demand(value: Value, coupled: frozenset[int]) -> Demand:
             or op.output.numel != value.numel
             or (kind(op) not in _PASSING | SLICES and (coupled or op.name not in RESHAPES | TRANSPOSES))
         ):
-            return Demand(1.0, [], [])
+            return PartRead(1.0, [], [])
         further = _demand(op.output, coupled)
-        total = Demand(
+        total = PartRead(
             total.share + further.share, total.cuts + further.cuts, total.between + further.between
         )
         total.between.append(op)
@@ -164,7 +164,7 @@ def _spares(cut: Op, coupled: frozenset[int]) -> bool:
     return not coupled
 
 
-def _is_sort_for_an_end(op: Op, demand: Demand) -> bool:
+def _is_sort_for_an_end(op: Op, demand: PartRead) -> bool:
     dim = op.args["dim"] % max(op.output.ndim, 1)
     if demand.share > _MOST_READ_OF_A_SORT or any(step.name not in SLICES for step in demand.between):
         return False

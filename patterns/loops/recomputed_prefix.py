@@ -18,7 +18,7 @@ _RECURRENT = frozenset({"gru", "lstm", "rnn_tanh", "rnn_relu"})
 
 
 @dataclass
-class Pass:
+class ModelRun:
     """One run of a model over the sequence so far."""
 
     length: int
@@ -29,7 +29,7 @@ class Pass:
 @dataclass
 class Prefixes:
     loop: SourceLoop
-    passes: list[Pass]  # all but the first of each sequence
+    passes: list[ModelRun]  # all but the first of each sequence
 
 
 class RecomputedPrefix(GeneralRule[Prefixes]):
@@ -93,7 +93,7 @@ class RecomputedPrefix(GeneralRule[Prefixes]):
         )
 
 
-def _passes(iteration_of: dict[Op, int]) -> Iterator[Pass]:
+def _passes(iteration_of: dict[Op, int]) -> Iterator[ModelRun]:
     """An embedding whose input is longer by the same amount in each iteration begins each pass."""
     calls: dict[Value, dict[int, Op]] = {}
     for op, iteration in iteration_of.items():
@@ -107,7 +107,7 @@ def _passes(iteration_of: dict[Op, int]) -> Iterator[Pass]:
             for earlier, op in pairwise(lookups):
                 before, now = (each.args["indices"].shape for each in (earlier, op))
                 length, old = max(zip(now, before, strict=False), key=lambda pair: pair[0] - pair[1])
-                yield Pass(length, length - old, _along(op, length, iteration_of))
+                yield ModelRun(length, length - old, _along(op, length, iteration_of))
             return
 
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from torchtidy.graph.iterations import Loop, outward
+from torchtidy.graph.iterations import LoopRun, outward
 from torchtidy.graph.ops import Graph, Op
 from torchtidy.source.places import Site
 
@@ -34,7 +34,7 @@ class SourceLoop:
 
 def source_loops(graph: Graph) -> list[SourceLoop]:
     """Those that went round at least once, with outer loops before the ones in them."""
-    runs: dict[Loop, dict[Op, int]] = defaultdict(dict)
+    runs: dict[LoopRun, dict[Op, int]] = defaultdict(dict)
     for op in graph.ops:
         for iteration in reversed(list(outward(op.iteration))):
             runs[iteration.loop][op] = iteration.number

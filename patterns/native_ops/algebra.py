@@ -39,7 +39,7 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Moment:
+class PowerMean:
     """The mean over `dims` of a power of the source."""
 
     power: float
@@ -222,8 +222,8 @@ class Algebra:
     def _mean(self, z: Polynomial, dims: tuple[int, ...]) -> Polynomial:
         def averaged(atom: Hashable, power: float) -> tuple[Hashable, float]:
             if atom is self.source:
-                return Moment(power, dims), 1
-            if isinstance(atom, UnknownNumber) or (isinstance(atom, Moment) and atom.dims == dims):
+                return PowerMean(power, dims), 1
+            if isinstance(atom, UnknownNumber) or (isinstance(atom, PowerMean) and atom.dims == dims):
                 return atom, power
             raise _Unreadable
 

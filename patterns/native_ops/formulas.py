@@ -11,7 +11,7 @@ from typing import Literal
 from torchtidy.graph.ops import Graph, Op, UnknownNumber, Value
 from torchtidy.graph.regions import in_order, is_sealed, kind, sole_reader
 
-from .algebra import Algebra, Function, Moment, sources_of
+from .algebra import Algebra, Function, PowerMean, sources_of
 from .polynomial import (
     ONE,
     Assumed,
@@ -191,7 +191,7 @@ def _norm(algebra: Algebra, anchor: Op, result: Value, *, centred: bool) -> Norm
         return None
     coefficient = terms.pop(main[0])
     if centred:
-        shift = terms.pop(main[0] - {(x, 1)} | {(Moment(1, spread.dims), 1)}, None)
+        shift = terms.pop(main[0] - {(x, 1)} | {(PowerMean(1, spread.dims), 1)}, None)
         if shift is None or not solve([(coefficient, spread.scale)], assumed):
             return None
         opposite = -evaluate(coefficient, assumed)
@@ -273,12 +273,12 @@ def _spread(atom: Hashable, power: float, *, centred: bool, assumed: Assumed) ->
     number = next((atom for atom in atom.argument.atoms if isinstance(atom, Value) and atom.is_number), None)
     if number is not None and (eps or terms.pop(monomial([(number, 1)]), None) != Polynomial.of(1)):
         return None
-    dims = next((atom.dims for atom in atom.argument.atoms if isinstance(atom, Moment)), None)
+    dims = next((atom.dims for atom in atom.argument.atoms if isinstance(atom, PowerMean)), None)
     if power != -0.5 or dims is None:
         return None
-    signs = {monomial([(Moment(2, dims), 1)]): 1}
+    signs = {monomial([(PowerMean(2, dims), 1)]): 1}
     if centred:
-        signs[monomial([(Moment(1, dims), 2)])] = -1
+        signs[monomial([(PowerMean(1, dims), 2)])] = -1
     if signs.keys() != terms.keys():
         return None
     if not solve([(terms[key], sign) for key, sign in signs.items()], assumed):

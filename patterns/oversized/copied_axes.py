@@ -17,7 +17,7 @@ _OVER_EACH_SAMPLE = frozenset(
 )
 
 
-class Axis(NamedTuple):
+class CopyAxis(NamedTuple):
     """Along `dim`, there are runs of `copies` equal entries that lie `step` apart."""
 
     dim: int
@@ -44,9 +44,9 @@ class CopiedAxes:
             if op.outputs and (axes := self._of(op.output)):
                 self.factor[op] = prod(max(a.copies for a in axes if a.dim == dim) for dim in _dims(axes))
 
-    def _of(self, value: Value) -> set[Axis]:
+    def _of(self, value: Value) -> set[CopyAxis]:
         layout = list(enumerate(zip(value.shape, value.stride, strict=False)))
-        axes = {Axis(dim, 1, size) for dim, (size, stride) in layout if stride == 0 and size > 1}
+        axes = {CopyAxis(dim, 1, size) for dim, (size, stride) in layout if stride == 0 and size > 1}
         known = self._by_storage.get(value.storage, set())
         if value.storage in self._stacked and (piece := self._by_piece.get((value.storage, value.offset))):
             spans_pieces = any(
@@ -56,21 +56,21 @@ class CopiedAxes:
         for apart, copies in known:
             for dim, (size, stride) in layout:
                 if stride and apart % stride == 0 and size % (apart // stride * copies) == 0:
-                    axes.add(Axis(dim, apart // stride, copies))
+                    axes.add(CopyAxis(dim, apart // stride, copies))
         return axes
 
-    def _of_result(self, op: Op) -> set[Axis]:
+    def _of_result(self, op: Op) -> set[CopyAxis]:
         if op.opaque or op.random or not op.inputs or not op.outputs or not op.output.numel:
             return set()
         source, result, name = op.inputs[0], op.output, kind(op)
         if name in ("repeat", "tile"):
             sizes = (1,) * (result.ndim - source.ndim) + source.shape
             pairs = enumerate(zip(sizes, result.shape, strict=True))
-            return {Axis(dim, size, whole // size) for dim, (size, whole) in pairs if whole > size}
+            return {CopyAxis(dim, size, whole // size) for dim, (size, whole) in pairs if whole > size}
         if name == "repeat_interleave" and len(op.inputs) == 1 and isinstance(op.args.get("dim"), int):
-            return {Axis(op.args["dim"] % result.ndim, 1, op.args["repeats"])}
+            return {CopyAxis(op.args["dim"] % result.ndim, 1, op.args["repeats"])}
         if name in CATS and len(op.inputs) > 1 and len(set(op.inputs)) == 1:
-            return {Axis(dim_of(op), source.shape[dim_of(op)], len(op.inputs))}
+            return {CopyAxis(dim_of(op), source.shape[dim_of(op)], len(op.inputs))}
         if name == "stack":
             self._note_pieces(op)
         elif name in _REARRANGING and result.shape != source.shape:
@@ -88,7 +88,7 @@ class CopiedAxes:
             return {axis for axis in self._in_all(batched, result) if axis.dim == 0}
         return set()
 
-    def _in_all(self, inputs: list[Value], result: Value) -> set[Axis]:
+    def _in_all(self, inputs: list[Value], result: Value) -> set[CopyAxis]:
         """An input that is broadcast along a dim, or constant along all of it, agrees with any axis there."""
         aligned = []
         for value in inputs:
@@ -110,11 +110,11 @@ class CopiedAxes:
                 self._by_piece[place] = result.stride[dim], _strided(axes, others)
 
 
-def _strided(axes: set[Axis], strides: tuple[int, ...] | list[int]) -> set[tuple[int, int]]:
+def _strided(axes: set[CopyAxis], strides: tuple[int, ...] | list[int]) -> set[tuple[int, int]]:
     return {(strides[axis.dim] * axis.step, axis.copies) for axis in axes if strides[axis.dim]}
 
 
-def _dims(axes: set[Axis]) -> set[int]:
+def _dims(axes: set[CopyAxis]) -> set[int]:
     return {axis.dim for axis in axes}
 
 

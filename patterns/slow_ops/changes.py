@@ -23,13 +23,13 @@ _LARGE_PRODUCT = 2**22  # multiply-adds; a smaller one is slow through its fixed
 
 
 @dataclass
-class Change(ABC):
+class Remedy(ABC):
     ops: list[Op]
     safety: ClassVar[Safety] = "changes-training"
 
     @classmethod
     @abstractmethod
-    def find(cls, run: Run) -> Iterator[Change]: ...
+    def find(cls, run: Run) -> Iterator[Remedy]: ...
 
     @abstractmethod
     def message(self, run: Run) -> str: ...
@@ -41,9 +41,9 @@ class Change(ABC):
     def trial(self, run: Run) -> Trial: ...
 
 
-class Denormals(Change):
+class Denormals(Remedy):
     @classmethod
-    def find(cls, run: Run) -> Iterator[Change]:
+    def find(cls, run: Run) -> Iterator[Remedy]:
         ops = [op for op in _working(run) if any(map(_denormal_share, op.inputs))]
         return iter([cls(ops)] if ops else [])
 
@@ -76,11 +76,11 @@ class Denormals(Change):
         return Trial(before=slow.callable(forward), after=fast.callable(forward), device="cpu", basis=basis)
 
 
-class TooManyThreads(Change):
+class TooManyThreads(Remedy):
     safety = "close"  # sums are split among the threads
 
     @classmethod
-    def find(cls, run: Run) -> Iterator[Change]:
+    def find(cls, run: Run) -> Iterator[Remedy]:
         on_cpu = (op for op in _working(run) if op.output.device == "cpu" and not op.random)
         ops = [op for op in on_cpu if op.threads > 2 * _cores(run)]
         return iter([cls(ops)] if ops else [])
@@ -118,11 +118,11 @@ class TooManyThreads(Change):
         )
 
 
-class SparseCoo(Change):
+class SparseCoo(Remedy):
     safety = "close"
 
     @classmethod
-    def find(cls, run: Run) -> Iterator[Change]:
+    def find(cls, run: Run) -> Iterator[Remedy]:
         products = run.dataflow().named(*MATMULS, "mv", "_sparse_mm")
         ops = [op for op in products if len(op.inputs) == 2 and _is_constant_coo(op.inputs[0])]
         return map(cls, _grouped((op for op in ops if op.inputs[1].is_plain), lambda op: op.inputs[0]))
@@ -159,13 +159,13 @@ class SparseCoo(Change):
         )
 
 
-class BooleanIndex(Change):
+class BooleanIndex(Remedy):
     """`x[mask] = y[mask]`. Each op first finds the mask's positions, and on a GPU waits for their number."""
 
     safety = "close"
 
     @classmethod
-    def find(cls, run: Run) -> Iterator[Change]:
+    def find(cls, run: Run) -> Iterator[Remedy]:
         pairs = []
         for write in run.dataflow().named("index_put_"):
             if write.opaque or write.args["accumulate"] or len(masks := write.args["indices"]) != 1:
@@ -205,11 +205,11 @@ class BooleanIndex(Change):
         )
 
 
-class SlowProduct(Change):
+class SlowProduct(Remedy):
     """On a CPU, far below the rate at which this machine multiplies float32 matrices."""
 
     @classmethod
-    def find(cls, run: Run) -> Iterator[Change]:
+    def find(cls, run: Run) -> Iterator[Remedy]:
         large = (
             op for op in _working(run) if op.output.device == "cpu" and multiply_adds(op) >= _LARGE_PRODUCT
         )

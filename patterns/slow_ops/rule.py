@@ -8,10 +8,10 @@ from torchtidy.model.run import Run
 from torchtidy.rules import Trial
 from torchtidy.rules.general import GeneralRule, is_costly
 
-from .changes import BooleanIndex, Change, Denormals, SlowProduct, SparseCoo, TooManyThreads
+from .changes import BooleanIndex, Denormals, Remedy, SlowProduct, SparseCoo, TooManyThreads
 
 
-class SlowOp(GeneralRule[Change]):
+class SlowOp(GeneralRule[Remedy]):
     """An op takes far longer than its size explains, and one change makes it fast.
 
     ## Why it is slow
@@ -43,11 +43,11 @@ class SlowOp(GeneralRule[Change]):
     title = "An op that is slow for its size"
     safety = "changes-training"
 
-    def find_in_run(self, run: Run) -> Iterator[Change]:
+    def find_in_run(self, run: Run) -> Iterator[Remedy]:
         for kind in (Denormals, TooManyThreads, SparseCoo, BooleanIndex, SlowProduct):
             yield from (change for change in kind.find(run) if is_costly(run, cost_s(run, change.ops)))
 
-    def describe(self, found: Change, run: Run) -> Match:
+    def describe(self, found: Remedy, run: Run) -> Match:
         heaviest = max(found.ops, key=lambda op: cost_s(run, [op]))
         return Match(
             message=found.message(run),
@@ -60,5 +60,5 @@ class SlowOp(GeneralRule[Change]):
             basis="what those ops and their backward take",
         )
 
-    def trial(self, found: Change, run: Run) -> Trial:
+    def trial(self, found: Remedy, run: Run) -> Trial:
         return found.trial(run)

@@ -9,7 +9,7 @@ from tests.support.rerun import contents, processes_in
 from torchtidy import cli
 from torchtidy.autofix.proposal import Proposal, Survey
 from torchtidy.autofix.search import Search
-from torchtidy.model.fix import Change
+from torchtidy.model.fix import TriedChange
 from torchtidy.model.summary import Summary
 from torchtidy.rerun.versions import Version
 from torchtidy.rerun.workspace import workspace
@@ -75,7 +75,7 @@ def test_only_what_is_faster_and_keeps_the_numbers_is_kept(monkeypatch):
     def proposal(title, position, text, safety="exact"):
         editor = SourceEditor(source)
         editor.replace(source.tree.body[2].body[position], text)
-        change = Change(title=title, pattern=None, file=source.name, line=1, safety=safety)
+        change = TriedChange(title=title, pattern=None, file=source.name, line=1, safety=safety)
         return Proposal(change, editor.done(title), (title,))
 
     proposals = [

@@ -8,7 +8,7 @@ from tests.support.patched import in_a_folder  # noqa: F401
 from tests.support.reports import finding, summary
 from torchtidy import TorchtidyError
 from torchtidy.autofix.sources import Sources
-from torchtidy.model.fix import Change, Fix
+from torchtidy.model.fix import Fix, TriedChange
 from torchtidy.report import html, markdown, sarif, stored, terminal
 from torchtidy.report.redaction import redact
 from torchtidy.source.editor import SourceEditor
@@ -79,7 +79,7 @@ def test_whether_a_variable_is_still_needed(code, is_live):
 def report(tmp_path):
     (path := tmp_path / "model.py").write_text(BEFORE.format("<b>") + "\n")
     patch = edit_of(path).patch
-    change = Change(
+    change = TriedChange(
         title="Hurry", pattern="a", file=str(path), line=3, safety="exact", kept=True, patch=patch
     )
     fix = Fix(speedup=2.0, speedup_range=(1.9, 2.1), changes=[change], patch=patch)

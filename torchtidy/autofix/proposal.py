@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from torchtidy.model.fix import Change
+from torchtidy.model.fix import TriedChange
 from torchtidy.model.summary import Summary
 from torchtidy.source.edits import Edit
 
 
 @dataclass
 class Proposal:
-    change: Change  # without an edit, its reason says why
+    change: TriedChange  # without an edit, its reason says why
     edit: Edit | None
     identity: tuple[str, ...]  # the same in a later round, although lines have moved
     compiles: bool = False

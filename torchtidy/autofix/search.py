@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torchtidy.autofix import survey
 from torchtidy.autofix.proposal import Proposal, Survey
 from torchtidy.autofix.sources import Sources
-from torchtidy.model.fix import Change, Fix
+from torchtidy.model.fix import Fix, TriedChange
 from torchtidy.model.summary import Summary
 from torchtidy.rerun import text
 from torchtidy.rerun.comparison import Comparer
@@ -29,7 +29,7 @@ _NO_TIME = "not tried: the time budget ended"
 
 
 class _Kept(NamedTuple):
-    change: Change
+    change: TriedChange
     sources: Sources  # with it and those before it
     outcome: Outcome
 
@@ -49,7 +49,7 @@ class Search:
         self._may_change_training = may_change_training
         self._deadline = time.monotonic() + budget_s
         self._comparer = Comparer(scratch, deadline=self._deadline)
-        self._changes: dict[tuple[str, ...], Change] = {}
+        self._changes: dict[tuple[str, ...], TriedChange] = {}
         self._kept: list[_Kept] = []
         self._notes: list[str] = []
 
@@ -111,7 +111,7 @@ class Search:
         return bool(edits)
 
     @staticmethod
-    def _compiling(proposals: list[Proposal]) -> list[Change]:
+    def _compiling(proposals: list[Proposal]) -> list[TriedChange]:
         return [proposal.change for proposal in proposals if proposal.compiles]
 
     def _prove(self, proposal: Proposal, before: Sources, after: Sources) -> Outcome | None:

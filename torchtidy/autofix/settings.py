@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from torchtidy.autofix.proposal import Proposal
 from torchtidy.errors import one_line
-from torchtidy.model.fix import Change
+from torchtidy.model.fix import TriedChange
 from torchtidy.model.run import Run
 from torchtidy.model.summary import Summary
 from torchtidy.rules.edits import at_start, calls_of, model_variable
@@ -39,7 +39,7 @@ def settings_to_try(run: Run, summary: Summary) -> Iterator[Proposal]:
             continue
         if edit is not None:
             line, safety = edit.splices[-1].start[0], edit.safety or "close"
-            change = Change(title=edit.title, pattern=None, file=edit.file, line=line, safety=safety)
+            change = TriedChange(title=edit.title, pattern=None, file=edit.file, line=line, safety=safety)
             yield Proposal(change, edit, (edit.title,), compiles=propose in (_compile, _optimize))
 
 

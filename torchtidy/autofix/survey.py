@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torchtidy.autofix.proposal import Proposal, Survey
 from torchtidy.imports import after_importing
 from torchtidy.model.finding import Finding
-from torchtidy.model.fix import Change
+from torchtidy.model.fix import TriedChange
 from torchtidy.report import wording
 from torchtidy.report.report import summary_of
 from torchtidy.rerun.launch import SEED, exit_at_once, script_of
@@ -64,7 +64,7 @@ def main(connection: Connection, command: list[str]) -> None:
 
 def _proposal(finding: Finding, made: Edit | NoEdit) -> Proposal:
     edit = made if isinstance(made, Edit) else None
-    change = Change(
+    change = TriedChange(
         title=edit.title if edit else finding.title,
         pattern=finding.pattern,
         file=edit.file if edit else finding.file,

@@ -4,7 +4,7 @@ import ast
 from collections import defaultdict
 from types import FrameType
 
-from torchtidy.graph.iterations import Iteration, Loop
+from torchtidy.graph.iterations import Iteration, LoopRun
 from torchtidy.source.parsed import SourceFile, source_of
 from torchtidy.source.places import Site, is_framework
 
@@ -54,7 +54,7 @@ class IterationCounter:
             self.current = self._open[-1] = Iteration(last.loop, last.number + 1, last.outer)
         for lines in self._loops.get(line, [])[len(self._open) :]:
             header = site._replace(frames=(site.frames[0]._replace(line=lines[0]), *site.frames[1:]))
-            self.current = Iteration(Loop(header, lines), 0, self.current)
+            self.current = Iteration(LoopRun(header, lines), 0, self.current)
             self._open.append(self.current)
 
     def for_callee(self, callee: FrameType, site: Site) -> Iteration | None:
@@ -64,5 +64,5 @@ class IterationCounter:
             self._called = Iteration(self._called.loop, self._called.number + 1, self.current)
         else:
             line = site.frames[0].line
-            self._call, self._called = call, Iteration(Loop(site, range(line, line + 1)), 0, self.current)
+            self._call, self._called = call, Iteration(LoopRun(site, range(line, line + 1)), 0, self.current)
         return self._called

@@ -14,7 +14,7 @@ import torch
 
 from torchtidy import compat
 from torchtidy.capture.iterations import IterationCounter, loops_by_line
-from torchtidy.capture.numbers import SourceLine, operands, source_line
+from torchtidy.capture.numbers import LineArithmetic, operands, source_line
 from torchtidy.capture.plain_loops import has_hook
 from torchtidy.capture.roles import Role, is_called_as_a_hook, role_of
 from torchtidy.capture.tracing import (
@@ -96,7 +96,7 @@ class LineFollower:
         self.current: _RunningFrame | None = None
         self._hook = TraceHook(self._on_call)
         self._roles: dict[int, tuple[Role, Phase | None, CodeType]] = {}
-        self._arithmetic: dict[tuple[int, int], SourceLine | None] = {}
+        self._arithmetic: dict[tuple[int, int], LineArithmetic | None] = {}
         self._closures: set[int] = set()  # the code that optimizers were given to call, by id
         self._in_setup = self._in_op = False
 

@@ -51,19 +51,19 @@ class Operation(NamedTuple):
     is_operator: bool
 
 
-class SourceLine(NamedTuple):
+class LineArithmetic(NamedTuple):
     operations: list[Operation]  # in the order in which Python runs them
     rebound: set[str]  # names that change while the line runs
 
 
-def source_line(code: CodeType, line: int) -> SourceLine | None:
+def source_line(code: CodeType, line: int) -> LineArithmetic | None:
     """None where the line has no arithmetic."""
     lines = source_of(code.co_filename).shared(_index)
     found = lines.get((line, code.co_name if code.co_name in _SCOPES.values() else ""))
     return found if found is not None and found.operations else None
 
 
-def operands(line: SourceLine, variables: Mapping[str, Any]) -> Operands:
+def operands(line: LineArithmetic, variables: Mapping[str, Any]) -> Operands:
     """For each op that the line will call, by kind and in order: its number, or None."""
     found: Operands = defaultdict(list)
     evaluator = _Evaluator(variables, line.rebound)
@@ -75,8 +75,8 @@ def operands(line: SourceLine, variables: Mapping[str, Any]) -> Operands:
     return found
 
 
-def _index(source: SourceFile) -> dict[tuple[int, str], SourceLine]:
-    lines: dict[tuple[int, str], SourceLine] = defaultdict(lambda: SourceLine([], set()))
+def _index(source: SourceFile) -> dict[tuple[int, str], LineArithmetic]:
+    lines: dict[tuple[int, str], LineArithmetic] = defaultdict(lambda: LineArithmetic([], set()))
     pending: list[tuple[ast.AST, str]] = [(source.tree, "")]
     # Parents come first and their last children next, which is the order of running, backwards.
     while pending:

@@ -10,14 +10,14 @@ import torch
 from torchtidy import compat
 from torchtidy.dynamo.backend import Compiler, Options
 from torchtidy.dynamo.calls import Idle, Signature, signature_of
-from torchtidy.dynamo.gate import Budget, Gate
+from torchtidy.dynamo.gate import Gate, TracingBudget
 from torchtidy.dynamo.race import Race
 from torchtidy.dynamo.record import Rewrites
 
 _TRIAL_CALLS = 3  # early calls may set things up, and take other paths than later ones
 
 
-class Settings(NamedTuple):
+class CompileOptions(NamedTuple):
     options: Options
     dynamic: bool | None
     budget_s: float
@@ -26,7 +26,7 @@ class Settings(NamedTuple):
 class OptimizedFunction:
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
+    def __init__(self, function: Callable[..., Any], settings: CompileOptions) -> None:
         # `torch.export` reads the code of a model's `forward`.
         functools.update_wrapper(self, function, (*functools.WRAPPER_ASSIGNMENTS, "__code__"), updated=())
         self.settings = settings
@@ -34,7 +34,7 @@ class OptimizedFunction:
         self._gate = Gate(self._compiler)
         self._compiled = compat.compile_with_gate(function, self._compiler, self._gate, settings.dynamic)
         self._idle = Idle()
-        self._budgets: dict[Hashable, Budget] = {}
+        self._budgets: dict[Hashable, TracingBudget] = {}
         self._races: dict[Hashable, Race] = {}
 
     @property
@@ -48,7 +48,7 @@ class OptimizedFunction:
         if torch.compiler.is_compiling() or self._needs_original():
             return function(*args, **kwargs)
         if self.settings.options.backend is not None:  # the user chose it, and its numbers may differ
-            return self._rewritten(Budget(math.inf), *args, **kwargs)
+            return self._rewritten(TracingBudget(math.inf), *args, **kwargs)
         call = signature_of(None, (function, *args, *kwargs.values()))
         race = self._race_of(call)
         if race is None or (race.timing and race.timing.dropped):
@@ -74,7 +74,7 @@ class OptimizedFunction:
             turn.await_backward((args, kwargs), result)
         return result
 
-    def _rewritten(self, budget: Budget, /, *args: Any, **kwargs: Any) -> Any:
+    def _rewritten(self, budget: TracingBudget, /, *args: Any, **kwargs: Any) -> Any:
         with self._gate.call(budget):
             return self._compiled(*args, **kwargs)
 
@@ -98,7 +98,7 @@ class OptimizedFunction:
                 return race
         if call in self._idle:
             return None
-        self._budgets.setdefault(call.kind, Budget(self.settings.budget_s))
+        self._budgets.setdefault(call.kind, TracingBudget(self.settings.budget_s))
         return self._races.setdefault(key, Race())
 
     def _end_turn(self, race: Race) -> None:

@@ -17,9 +17,9 @@ from torchtidy.dynamo.calls import Idle, Signature, signature_of
 from torchtidy.dynamo.record import GraphBreak
 from torchtidy.dynamo.tracing import (
     MAX_NODES,
-    OutOfTime,
     Retrace,
     TooLarge,
+    TracingTimeout,
     is_always_left_alone,
     is_backward,
     is_left_alone,
@@ -40,7 +40,7 @@ _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass
-class Budget:
+class TracingBudget:
     """The processor time that tracing and rewriting may still take."""
 
     seconds: float
@@ -59,7 +59,7 @@ class Gate:
     def __init__(self, compiler: Compiler) -> None:
         self.traced = 0
         self._compiler = compiler
-        self._budget = Budget(0)
+        self._budget = TracingBudget(0)
         self._idle = Idle()
         self._compiles: Counter[CodeType] = Counter()
         self._kinds: Counter[Hashable] = Counter()  # compiles, by kind of call
@@ -84,7 +84,7 @@ class Gate:
         return answer
 
     @contextmanager
-    def call(self, budget: Budget) -> Iterator[None]:
+    def call(self, budget: TracingBudget) -> Iterator[None]:
         """Around each call. An answer costs more than a small function does, so frequent ones are marked."""
         self._budget = budget
         self._asked.clear()
@@ -131,7 +131,7 @@ class Gate:
             result = self._convert(
                 convert, is_static=is_checkpointed or self._kinds[call.kind] < _STATIC_COMPILES
             )
-        except OutOfTime:
+        except TracingTimeout:
             self.traced += 1
             self._note_budget(code)
             return self._untraceable.setdefault(code, self._skip)

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from torchtidy.dynamo.backend import Options
-from torchtidy.dynamo.function import OptimizedFunction, Settings
+from torchtidy.dynamo.function import CompileOptions, OptimizedFunction
 from torchtidy.errors import TorchtidyError
 
 T = TypeVar("T", bound=Callable[..., Any])
@@ -43,10 +43,10 @@ def optimize(
     options = Options(backend=backend, exact=exact, disable=names, allow_random=allow_random)
     if isinstance(budget, bool) or not isinstance(budget, (int, float)) or not budget > 0:
         raise TorchtidyError(f"budget must be a number of seconds above 0, not {budget!r}")
-    return cast(T, _optimize(target, Settings(options, dynamic, budget)))
+    return cast(T, _optimize(target, CompileOptions(options, dynamic, budget)))
 
 
-def _optimize(target: Any, settings: Settings) -> Any:
+def _optimize(target: Any, settings: CompileOptions) -> Any:
     if isinstance(target, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         raise TorchtidyError("optimize cannot see inside TorchScript: give it the eager module or function")
     if isinstance(target, type) or not callable(target):
@@ -79,7 +79,7 @@ class _Function(OptimizedFunction):
 class _Twin:
     """What an optimized module has of its own. All else, its `__dict__` included, is the original's."""
 
-    def __init__(self, original: nn.Module, settings: Settings) -> None:
+    def __init__(self, original: nn.Module, settings: CompileOptions) -> None:
         self.original = original
         self.replacement: Callable[..., Any] | None = None  # what was assigned to the twin's `forward`
         self._function = _Function(original.forward, settings)

@@ -48,7 +48,7 @@ class TooLarge(BaseException):
     """Not an `Exception`, or Dynamo would take it for the user's and trace the same code again."""
 
 
-class OutOfTime(BaseException):
+class TracingTimeout(BaseException):
     """One function has taken its share of the time for tracing."""
 
 
@@ -157,7 +157,7 @@ def _keeping_time() -> Callable[[], None]:
 
     def check() -> None:
         if next(instructions) % 64 == 0 and seconds_left() < reserve:
-            raise OutOfTime
+            raise TracingTimeout
 
     return check
 

@@ -9,7 +9,7 @@ from torchtidy.source.places import Site
 
 
 @dataclass(eq=False, slots=True)
-class Loop:
+class LoopRun:
     """One run of a loop, from its first iteration to its last. `map` and `sum` over a generator count too."""
 
     site: Site  # of its header
@@ -18,7 +18,7 @@ class Loop:
 
 @dataclass(eq=False, slots=True)
 class Iteration:
-    loop: Loop
+    loop: LoopRun
     number: int
     outer: Iteration | None  # of the loop around this one, in the same function or a caller
 

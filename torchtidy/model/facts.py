@@ -37,7 +37,7 @@ class Optimizer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Column:
+class DatasetColumn:
     """An array in memory, of which a dataset hands out one row at a time."""
 
     name: str  # as an expression on `dataset`
@@ -72,7 +72,7 @@ class Loader:
     persistent_workers: bool
     batch_size: int | None
     is_sequential: bool  # it takes every row, in order
-    columns: tuple[Column, ...] = ()  # empty unless a sample is only a row of each of them
+    columns: tuple[DatasetColumn, ...] = ()  # empty unless a sample is only a row of each of them
     is_tensor_dataset: bool = False  # or a subset of one
     takes_plain_rows: bool = False  # sample i is row i of each column, and there are as many of both
     keeps_state: bool = False  # its methods change it
@@ -110,7 +110,7 @@ class Compilation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraphBreak:
+class SeenGraphBreak:
     site: Site
     reason: str
     abandons: bool = False  # the whole function runs eagerly, and what it calls is compiled piece by piece
@@ -134,7 +134,7 @@ class Facts:
     cleanups: list[Cleanup] = field(default_factory=list)
     compilations: list[Compilation] = field(default_factory=list)
     compiled_functions: dict[int, Frame] = field(default_factory=dict)  # by the number in a region's name
-    graph_breaks: list[GraphBreak] = field(default_factory=list)
+    graph_breaks: list[SeenGraphBreak] = field(default_factory=list)
     # Seconds by stack, sampled in unprofiled steps where a step is too large for the profiler.
     step_stacks: dict[tuple[Frame, ...], float] = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ from torchtidy.safety import Safety
 Numbers = Literal["exact", "close", "different", "unchecked"]
 
 
-class Change(Struct, kw_only=True):
+class TriedChange(Struct, kw_only=True):
     title: str
     pattern: str | None  # None for a setting that no finding asked for
     file: str | None
@@ -27,6 +27,6 @@ class Fix(Struct, kw_only=True):
     speedup: float = 1.0  # of the kept changes together
     speedup_range: tuple[float, float] = (1.0, 1.0)
     numbers: Numbers = "exact"
-    changes: list[Change] = []
+    changes: list[TriedChange] = []
     patch: str | None = None
     notes: list[str] = []

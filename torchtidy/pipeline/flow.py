@@ -8,7 +8,7 @@ from typing import Any
 from torchtidy.errors import TorchtidyError
 from torchtidy.model.run import Run
 from torchtidy.pipeline.recurring import averaged
-from torchtidy.pipeline.summarize import Outcome, conclude, summarize
+from torchtidy.pipeline.summarize import Conclusion, conclude, summarize
 from torchtidy.report.perfetto import MarkedTrace
 from torchtidy.report.report import Report
 from torchtidy.rules.budget import Budget
@@ -62,7 +62,7 @@ def build_report(
     return Report(outcome.summary, marked_trace=MarkedTrace(run.trace, outcome.rows))
 
 
-def _conclude(run: Run, settings: Settings, budget: Budget | None, *, replay_share: float) -> Outcome:
+def _conclude(run: Run, settings: Settings, budget: Budget | None, *, replay_share: float) -> Conclusion:
     estimator = None
     if replay_share and run.graph is not None:
         from torchtidy.estimate.replay import Replayer

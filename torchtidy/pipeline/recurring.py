@@ -11,7 +11,7 @@ from torchtidy.model.finding import Finding
 from torchtidy.model.memory import Memory
 from torchtidy.model.profile import ModuleCost, StepProfile
 from torchtidy.model.summary import Breakdown, Summary
-from torchtidy.pipeline.summarize import Outcome
+from torchtidy.pipeline.summarize import Conclusion
 
 Row = TypeVar("Row", bound=Struct)
 
@@ -19,7 +19,7 @@ _COUNTS = ("count", "ops")
 _RATES = ("flops_per_s", "bytes_per_s")
 
 
-def averaged(ordinary: Outcome, long: Summary, period: int, threshold: float) -> Outcome:
+def averaged(ordinary: Conclusion, long: Summary, period: int, threshold: float) -> Conclusion:
     """The timeline stays that of the ordinary step."""
     plain, weight = ordinary.summary, 1 / period
     step_s = (1 - weight) * plain.step_time_s + weight * long.step_time_s
@@ -48,7 +48,7 @@ def averaged(ordinary: Outcome, long: Summary, period: int, threshold: float) ->
         manuals=long.manuals | plain.manuals,
     )
     rows = dict(zip(map(_place, plain.findings + plain.minor), ordinary.rows, strict=True))
-    return Outcome(summary, [rows.get(_place(finding), []) for finding in findings])
+    return Conclusion(summary, [rows.get(_place(finding), []) for finding in findings])
 
 
 def _higher_peak(plain: Memory | None, long: Memory | None) -> Memory | None:

@@ -32,7 +32,7 @@ _MINOR_PATCHES = 10
 
 
 @dataclass
-class Outcome:
+class Conclusion:
     summary: Summary
     rows: list[list[int]]  # the trace's rows for each finding, and then for each minor one
 
@@ -43,7 +43,7 @@ def summarize(run: Run, settings: Settings) -> Summary:
 
 def conclude(
     run: Run, settings: Settings, estimator: Estimator | None = None, budget: Budget | None = None
-) -> Outcome:
+) -> Conclusion:
     checked = check_patterns(run, settings, budget)
     least_s = settings.threshold * run.step_time_s
     estimates = _estimate(checked, estimator or (lambda causes: [*map(unreplayed, causes)]), least_s)
@@ -87,7 +87,7 @@ def conclude(
         *checked.warnings,
     )
     summary.warnings = list(dict.fromkeys(warnings))
-    return Outcome(summary, [cause.work.rows.tolist() for cause, _ in ranked])
+    return Conclusion(summary, [cause.work.rows.tolist() for cause, _ in ranked])
 
 
 def _estimate(checked: Checked, estimator: Estimator, least_s: float) -> dict[Cause, Estimate]:

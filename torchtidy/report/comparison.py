@@ -16,7 +16,7 @@ _OF_STEP = 0.01
 
 
 @dataclass(frozen=True)
-class Change:
+class FindingChange:
     status: Status
     finding: Finding  # the later one, where both reports have it
     before: Finding | None
@@ -34,7 +34,7 @@ class Change:
 class Comparison:
     before: Summary
     after: Summary
-    changes: list[Change]
+    changes: list[FindingChange]
 
     @property
     def achieved_s(self) -> float:
@@ -54,16 +54,16 @@ def compare(before: Summary, after: Summary) -> Comparison:
     major = {id(finding) for finding in before.findings + after.findings}
     unchecked = {skipped.pattern for skipped in after.skipped}
     changes = [
-        Change("same" if _alike(old, new, before.step_time_s) else "changed", new, old, new)
+        FindingChange("same" if _alike(old, new, before.step_time_s) else "changed", new, old, new)
         for old, new in pairs
         if id(old) in major or id(new) in major
     ]
     changes += [
-        Change("not checked" if old.pattern in unchecked else "gone", old, old, None)
+        FindingChange("not checked" if old.pattern in unchecked else "gone", old, old, None)
         for old in before.findings
         if id(old) not in paired
     ]
-    changes += [Change("new", new, None, new) for new in after.findings if id(new) not in paired]
+    changes += [FindingChange("new", new, None, new) for new in after.findings if id(new) not in paired]
     changes.sort(key=lambda change: (_ORDER.index(change.status), -change.finding.saving_s))
     return Comparison(before, after, changes)
 

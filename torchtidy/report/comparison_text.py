@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from torchtidy.report import wording
-from torchtidy.report.comparison import Change, Comparison
+from torchtidy.report.comparison import Comparison, FindingChange
 from torchtidy.report.terminal import Style
 from torchtidy.report.wording import duration
 
@@ -56,7 +56,7 @@ def _caveats(comparison: Comparison) -> Iterator[str]:
         yield "a trace without steps is timed as a whole, so the times compare only if both did the same work"
 
 
-def _row(change: Change, style: Style) -> tuple[str, ...]:
+def _row(change: FindingChange, style: Style) -> tuple[str, ...]:
     before, after = change.before, change.after
     notes = []
     if before and after and wording.location(before) != wording.location(after):

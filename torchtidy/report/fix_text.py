@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from torchtidy.model.finding import Finding
-from torchtidy.model.fix import Change, Fix
+from torchtidy.model.fix import Fix, TriedChange
 from torchtidy.report import wording
 
 HEADERS = ("", "Change", "Where", "Why")
@@ -73,6 +73,6 @@ def hunks(patch: str) -> Iterator[Hunk]:
             number += len(old)
 
 
-def _row(change: Change) -> tuple[str, str, str, str]:
+def _row(change: TriedChange) -> tuple[str, str, str, str]:
     where = wording.place(change.file, change.line)
     return ("kept" if change.kept else "dropped", change.title, where, change.reason)

@@ -137,7 +137,7 @@ def _memory(summary: Summary) -> Iterator[str]:
             yield _folded_table(held, is_open=bool(failure))
 
 
-def _folded_table(costs: profile_tables.Table, *, is_open: bool) -> str:
+def _folded_table(costs: profile_tables.ProfileTable, *, is_open: bool) -> str:
     rows = [(_profile_cell(row), *row.figures) for row in costs.rows]
     rows += [(costs.rest.name, *costs.rest.figures)] if costs.rest else []
     headers = [*map(str.capitalize, (costs.subject, *costs.headers))]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torchtidy.model.memory import Memory, MemoryLine
 from torchtidy.report import wording
-from torchtidy.report.profile_tables import Row, Table
+from torchtidy.report.profile_tables import ProfileTable, Row
 from torchtidy.units import size
 
 # The page's colours, which are named after the parts of a step.
@@ -44,7 +44,7 @@ def overview(memory: Memory) -> str:
     return f"{headline(memory)}: {parts}." if parts else f"{headline(memory)}."
 
 
-def tables(memory: Memory, most: int) -> list[Table]:
+def tables(memory: Memory, most: int) -> list[ProfileTable]:
     title = "What held the memory" if memory.out_of_memory else "Alive at the peak"
     about = "Each tensor is at the line that allocated it, and backward's are at the forward line."
     made = [_table("memory", title, " ".join(filter(None, [about, memory.note])), memory.lines, most)]
@@ -54,7 +54,7 @@ def tables(memory: Memory, most: int) -> list[Table]:
     return [table for table in made if table.rows]
 
 
-def _table(key: str, title: str, about: str, lines: Sequence[MemoryLine], most: int) -> Table:
+def _table(key: str, title: str, about: str, lines: Sequence[MemoryLine], most: int) -> ProfileTable:
     total = sum(line.bytes for line in lines)
     largest = sorted(lines, key=lambda line: -line.bytes)[:most]
     shown = [line for line in largest if line.bytes >= _SMALLEST_SHARE * total]
@@ -63,7 +63,7 @@ def _table(key: str, title: str, about: str, lines: Sequence[MemoryLine], most: 
     rest = Row("the rest", "", share, (wording.percent(share), size(left), "", ""))
     rows = [_row(line, total) for line in shown]
     headers = ("share", "size", "tensors", "kind")
-    return Table(key, title, about, "line", headers, rows, rest if share >= _SMALLEST_SHARE else None)
+    return ProfileTable(key, title, about, "line", headers, rows, rest if share >= _SMALLEST_SHARE else None)
 
 
 def _row(line: MemoryLine, total: int) -> Row:

@@ -36,7 +36,7 @@ class PassResults(Struct, omit_defaults=True):
 
 
 @dataclass(frozen=True)
-class Column:
+class ResultColumn:
     header: str
     cells: list[str]  # one for each case
     source: str  # a sentence on where the figures come from
@@ -52,7 +52,7 @@ def case_key(case: Case) -> str:
     return f"{case.name} #{zlib.crc32(repr((case.shapes, case.backward)).encode()):08x}"
 
 
-def columns(pass_name: str, cases: Sequence[Case]) -> Iterator[Column]:
+def columns(pass_name: str, cases: Sequence[Case]) -> Iterator[ResultColumn]:
     """What is stored for these cases, which for a third party's pass is nothing."""
     stored = load().get(pass_name, PassResults())
     counted = (
@@ -69,7 +69,9 @@ def columns(pass_name: str, cases: Sequence[Case]) -> Iterator[Column]:
         figures = [series.cases.get(case_key(case)) for case in cases] if series else []
         if series and any(figures):
             cells = [show(each) if each else "" for each in figures]
-            yield Column(header, cells, source.format(hardware=series.hardware, torch=series.torch_version))
+            yield ResultColumn(
+                header, cells, source.format(hardware=series.hardware, torch=series.torch_version)
+            )
 
 
 def _times(figures: Figures) -> str:

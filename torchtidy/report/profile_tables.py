@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Table:
+class ProfileTable:
     key: str  # the profile's field
     title: str
     about: str
@@ -36,7 +36,7 @@ class Table:
     rest: Row | None = None  # all that the rows leave
 
 
-def tables(summary: Summary, most: int) -> list[Table]:
+def tables(summary: Summary, most: int) -> list[ProfileTable]:
     """Those that have rows, with at most `most` in each."""
     profile, step_s = summary.profile, summary.step_time_s
     if profile is None:
@@ -50,7 +50,7 @@ def tables(summary: Summary, most: int) -> list[Table]:
     return [table for table in made if table.rows]
 
 
-def _lines(profile: StepProfile, step_s: float, most: int) -> Table:
+def _lines(profile: StepProfile, step_s: float, most: int) -> ProfileTable:
     shown = [
         row
         for row in profile.lines
@@ -87,7 +87,7 @@ def _lines(profile: StepProfile, step_s: float, most: int) -> Table:
     headers = ("share", "time", *_KINDS, *(_SIDES if has_device else ()), "ops", "inclusive")
     rest = _rest("the rest", step_s - sum(row.time_s for row in shown), step_s, headers)
     subject = "line" if profile.lines_are_exact else "function"
-    return Table(
+    return ProfileTable(
         "lines",
         f"By {subject}",
         about + _about_device(has_device),
@@ -98,7 +98,7 @@ def _lines(profile: StepProfile, step_s: float, most: int) -> Table:
     )
 
 
-def _workers(lines: list[WorkerLine]) -> Table:
+def _workers(lines: list[WorkerLine]) -> ProfileTable:
     rows = [
         Row(
             wording.place(each.file, each.line),
@@ -113,10 +113,10 @@ def _workers(lines: list[WorkerLine]) -> Table:
         for each in lines
     ]
     about = "Shares of the time that the DataLoader's workers spend making batches, beside the step."
-    return Table("workers", "In loader workers", about, "line", ("share",), rows)
+    return ProfileTable("workers", "In loader workers", about, "line", ("share",), rows)
 
 
-def _modules(modules: list[ModuleCost], step_s: float, most: int) -> Table:
+def _modules(modules: list[ModuleCost], step_s: float, most: int) -> ProfileTable:
     places = [place for place, row in enumerate(modules) if row.path and _matters(step_s, row.inclusive_s)]
     kept = sorted(sorted(places, key=lambda place: -modules[place].inclusive_s)[:most])
     has_device = any(row.device_s is not None for row in modules)
@@ -139,7 +139,7 @@ def _modules(modules: list[ModuleCost], step_s: float, most: int) -> Table:
     headers = ("share", "time", *_KINDS, *(_SIDES if has_device else ()), "ops", "own")
     inside_s = sum(modules[place].inclusive_s for place in kept if not modules[place].depth)
     rest = _rest("outside these modules", step_s - inside_s, step_s, headers)
-    return Table("modules", "By module", about, "module", headers, [*map(row_of, kept)], rest)
+    return ProfileTable("modules", "By module", about, "module", headers, [*map(row_of, kept)], rest)
 
 
 def _with_children(modules: list[ModuleCost], place: int) -> Cost:
@@ -149,7 +149,7 @@ def _with_children(modules: list[ModuleCost], place: int) -> Cost:
     return Cost(**{key: sum(getattr(row, key) or 0.0 for row in subtree) for key in Cost.__struct_fields__})
 
 
-def _ops(ops: list[OpCost], step_s: float, most: int) -> Table:
+def _ops(ops: list[OpCost], step_s: float, most: int) -> ProfileTable:
     shown = [row for row in ops if row.name and _matters(step_s, row.time_s, row.host_s, row.device_s)][:most]
     has_device = any(row.host_s is not None for row in shown)
 
@@ -174,7 +174,7 @@ def _ops(ops: list[OpCost], step_s: float, most: int) -> Table:
     headers = ("share", "time", *(_SIDES if has_device else ()), "calls", "arithmetic", "memory")
     rest = _rest("other ops, and time in no op", step_s - sum(row.time_s for row in shown), step_s, headers)
     subject = "op or kernel" if has_device else "op"
-    return Table(
+    return ProfileTable(
         "ops",
         f"By {subject}",
         about + _about_device(has_device),

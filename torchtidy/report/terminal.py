@@ -168,7 +168,7 @@ def _memory(summary: Summary, style: Style) -> list[str]:
     return lines
 
 
-def _costs(table: profile_tables.Table, most: int, style: Style) -> list[str]:
+def _costs(table: profile_tables.ProfileTable, most: int, style: Style) -> list[str]:
     """As many figures as leave room for the code."""
     rows = [row for row in table.rows if row.share or table.key == "ops"][:most]
     wanted = ("share", "time", "host", "device", "calls") if "device" in table.headers else _CPU_FIGURES

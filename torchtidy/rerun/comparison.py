@@ -8,9 +8,9 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
-from torchtidy.rerun.messages import CLOSED, END, Agreement, Request, Turn
+from torchtidy.rerun.messages import CLOSED, END, Agreement, Request, TurnResult
 from torchtidy.rerun.outcome import Measured, Outcome
-from torchtidy.rerun.side import WARM_UP_STEPS, Side
+from torchtidy.rerun.side import WARM_UP_STEPS, Contender
 from torchtidy.rerun.speed import FEWEST_TURNS, Turns, verdict_of
 from torchtidy.rerun.versions import Version
 from torchtidy.rerun.workspace import PATIENCE_S
@@ -75,7 +75,7 @@ class _Contest:
         self._checked_waits_s: list[float] = []  # what each checked step of the first version took
         self._length: int | None = None  # the steps that the shorter script has, once one has ended
         self._warm_up_s = [0.0, 0.0]
-        self._last: dict[int, Turn] = {}
+        self._last: dict[int, TurnResult] = {}
         self._timing_since = math.inf
 
     def run(self) -> None:
@@ -140,10 +140,10 @@ class _Contest:
             notes=notes,
         )
 
-    def _start(self, index: int) -> Side:
-        return Side(self._comparer.scratch, self._versions[index], self._comparer.deadline)
+    def _start(self, index: int) -> Contender:
+        return Contender(self._comparer.scratch, self._versions[index], self._comparer.deadline)
 
-    def _check(self, stack: ExitStack) -> list[Side]:
+    def _check(self, stack: ExitStack) -> list[Contender]:
         """Runs the first steps of both with their values compared. Returns them if both are still there."""
         before = stack.enter_context(self._start(0))
         after = stack.enter_context(self._start(1)) if self._comparer.both_fit is not False else None
@@ -166,7 +166,7 @@ class _Contest:
         self._note_ends([before, after])
         return [before, after] if self._comparer.both_fit else []
 
-    def _lead(self, side: Side) -> None:
+    def _lead(self, side: Contender) -> None:
         """A probe may lie in work that comes only once in many steps, and is waited for."""
         waits_s, saved = self._checked_waits_s, 0
         has_probes = any(WATCH.encode() in (data or b"") for data in self._versions[0].files.values())
@@ -180,7 +180,7 @@ class _Contest:
         (self.reference / CLOSED).touch()
         self._warm_up_s[0] = side.warm_up_s
 
-    def _follow(self, side: Side, steps: int, *, is_asked: bool = False) -> Agreement:
+    def _follow(self, side: Contender, steps: int, *, is_asked: bool = False) -> Agreement:
         agreement = Agreement()
         for step in range(steps):
             if not (is_asked and step == 0):
@@ -195,7 +195,7 @@ class _Contest:
                 break
         return agreement
 
-    def _warm_up(self, sides: list[Side]) -> None:
+    def _warm_up(self, sides: list[Contender]) -> None:
         for side in sides:
             side.answer()
         if steps := min(WARM_UP_STEPS, (self._length or math.inf) - 1):
@@ -204,7 +204,7 @@ class _Contest:
             for side in sides:
                 side.answer()
 
-    def _take_turns(self, sides: list[Side]) -> None:
+    def _take_turns(self, sides: list[Contender]) -> None:
         before, after = sides
         # Long enough to use up what a loader's workers made while the values were compared.
         is_warm = self._length is not None and self._length <= _CHECKED_STEPS
@@ -222,13 +222,13 @@ class _Contest:
                 is_warm, steps = True, self._steps_a_turn(sides, first, second)
         self._note_ends(sides)
 
-    def _count(self, first: Turn, second: Turn) -> None:
+    def _count(self, first: TurnResult, second: TurnResult) -> None:
         # The first step after a pause finds the device's queue empty.
         skipped = int(_uses_device(first, second) and min(len(first.times_s), len(second.times_s)) > 1)
         self._turns.add(first.times_s[skipped:], second.times_s[skipped:])
         self._last.update({0: first, 1: second})
 
-    def _steps_a_turn(self, sides: list[Side], *turns: Turn) -> int:
+    def _steps_a_turn(self, sides: list[Contender], *turns: TurnResult) -> int:
         step_s = max(min(turn.times_s) for turn in turns)
         if _uses_device(*turns):
             return min(1 + math.ceil(_DEVICE_TURN_S / step_s), _MOST_STEPS_A_TURN)
@@ -246,7 +246,7 @@ class _Contest:
             self._note_ends([side])
             return self._last[index].times_s
 
-    def _note_ends(self, sides: list[Side]) -> None:
+    def _note_ends(self, sides: list[Contender]) -> None:
         lengths = [len(side.losses) for side in sides if side.has_ended]
         self._length = min(filter(None, [*lengths, self._length]), default=None)
 
@@ -297,5 +297,5 @@ def _judge_against(agreement: Agreement, itself: Agreement) -> None:
         agreement.notes.append("That hides any difference between the versions: seed what is random in it.")
 
 
-def _uses_device(*turns: Turn) -> bool:
+def _uses_device(*turns: TurnResult) -> bool:
     return any(turn.device_peak_bytes is not None for turn in turns)

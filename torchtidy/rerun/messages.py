@@ -43,7 +43,7 @@ _SEVERITY = {"unchecked": 0, "exact": 1, "close": 2, "different": 3}
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnResult:
     """The answer to a request."""
 
     times_s: list[float]  # of each step; a script without steps counts as one

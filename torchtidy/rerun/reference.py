@@ -14,7 +14,7 @@ import torch
 
 from torchtidy.measure.equivalence import tensor_difference
 from torchtidy.rerun.messages import CLOSED, END, Agreement
-from torchtidy.rerun.values import Value, Values
+from torchtidy.rerun.values import ComparedTensor, Values
 
 _MOST_ELEMENTS = 2**27  # of one part; beyond that, every n-th is taken
 _STATE = ("parameter", "buffer")
@@ -93,7 +93,9 @@ class Judge:
             if key in saved and it.kind not in left_out and (it.kind != "result" or key in alike)
         ]
 
-    def _agreement(self, step: int, expected: torch.Tensor | None, value: Value, key: str) -> Agreement:
+    def _agreement(
+        self, step: int, expected: torch.Tensor | None, value: ComparedTensor, key: str
+    ) -> Agreement:
         actual, kinds = value.tensor, [value.kind]
         if _is_equal(expected, actual) or tensor_difference(expected, actual, exact=True) is None:
             return Agreement("exact", kinds=kinds if actual is not None else [])

@@ -4,14 +4,14 @@ import time
 from pathlib import Path
 
 from torchtidy.rerun import launch
-from torchtidy.rerun.messages import Request, Turn
+from torchtidy.rerun.messages import Request, TurnResult
 from torchtidy.rerun.versions import Version
 from torchtidy.rerun.workspace import PATIENCE_S, ScriptProcess
 
 WARM_UP_STEPS = 2
 
 
-class Side:
+class Contender:
     """It is paused, with all its processes, except between `ask` and `answer`."""
 
     def __init__(self, scratch: Path, version: Version, deadline: float) -> None:
@@ -20,11 +20,11 @@ class Side:
         self.helpers = 0  # the processes that it has started
         self.waited_s = 0.0  # for the last answer
         self.warm_up_s = 0.0  # what its first steps took
-        self.last: Turn | None = None
+        self.last: TurnResult | None = None
         self._deadline = deadline
         self._asked_at = time.monotonic()
 
-    def __enter__(self) -> "Side":
+    def __enter__(self) -> "Contender":
         return self
 
     def __exit__(self, *raised: object) -> None:
@@ -39,8 +39,10 @@ class Side:
         self.process.send(request)
         self.process.resume()
 
-    def answer(self, patience_s: float = PATIENCE_S) -> Turn:
-        turn: Turn = self.process.receive(patience_s, self._deadline, f" in step {len(self.losses) + 1}")
+    def answer(self, patience_s: float = PATIENCE_S) -> TurnResult:
+        turn: TurnResult = self.process.receive(
+            patience_s, self._deadline, f" in step {len(self.losses) + 1}"
+        )
         self.waited_s = time.monotonic() - self._asked_at
         self.helpers = self.process.pause()
         self.warm_up_s += sum(turn.times_s[: max(0, WARM_UP_STEPS - len(self.losses))])
@@ -48,6 +50,6 @@ class Side:
         self.last = turn
         return turn
 
-    def run(self, request: Request, patience_s: float = PATIENCE_S) -> Turn:
+    def run(self, request: Request, patience_s: float = PATIENCE_S) -> TurnResult:
         self.ask(request)
         return self.answer(patience_s)

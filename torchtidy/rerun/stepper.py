@@ -22,7 +22,7 @@ from torchtidy.capture.steps import Signal, StepDetector
 from torchtidy.capture.stopping import OptimizerWatch
 from torchtidy.measure.sandbox import free_bytes
 from torchtidy.rerun import reference
-from torchtidy.rerun.messages import END, Agreement, Request, Turn
+from torchtidy.rerun.messages import END, Agreement, Request, TurnResult
 from torchtidy.rerun.values import Gatherer, Values
 from torchtidy.source.probes import WATCH
 
@@ -48,7 +48,7 @@ class Stepper:
         self._hooks.callback(self._gatherer.stop)
         os.register_at_fork(after_in_child=self._abandon)
         setattr(builtins, WATCH, self._watch)
-        self._answer(Turn([], [], False, "none", Agreement(), 0))
+        self._answer(TurnResult([], [], False, "none", Agreement(), 0))
         self._judge = reference.Judge(Path(self._request.reference or ""))
         if self._request.reference is None:
             self._gatherer.stop()
@@ -136,7 +136,7 @@ class Stepper:
         except Exception as error:
             _crash(error)
 
-    def _turn(self, *, has_ended: bool) -> Turn:
+    def _turn(self, *, has_ended: bool) -> TurnResult:
         times_s = [end.seconds_since(start) for start, end in pairwise(self._moments)]
         losses = [[*map(float, step)] for step in self._losses[:-1]]
         host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
@@ -152,7 +152,7 @@ class Stepper:
             (free := free_bytes(where)) is None or _HEADROOM * peak <= free for where, peak in peaks.items()
         )
         marked_by = self.detector.signal.name.lower()
-        return Turn(
+        return TurnResult(
             times_s,
             losses,
             has_ended,
@@ -164,7 +164,7 @@ class Stepper:
             self._has_watched,
         )
 
-    def _answer(self, turn: Turn) -> None:
+    def _answer(self, turn: TurnResult) -> None:
         try:
             self._connection.send(turn)
             self._request: Request = self._connection.recv()

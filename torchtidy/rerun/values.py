@@ -23,13 +23,13 @@ _MOST_CALLS = 512  # of one function in one step
 _DEEPEST = 4
 
 
-class Value(NamedTuple):
+class ComparedTensor(NamedTuple):
     kind: str
     name: str  # for messages
     tensor: torch.Tensor | None  # None for a gradient that is None
 
 
-Values = dict[str, Value]  # by a key that is the same in both versions
+Values = dict[str, ComparedTensor]  # by a key that is the same in both versions
 
 
 class Gatherer:
@@ -69,11 +69,13 @@ class Gatherer:
         self._calls[name] += 1
         if self._calls[name] <= _MOST_CALLS:
             for path, tensor in _tensors_in(result, with_numbers=kind == "edited result"):
-                value = Value(kind, f"{name}{path}", tensor.detach().clone())
+                value = ComparedTensor(kind, f"{name}{path}", tensor.detach().clone())
                 self._results[f"{name}{path} {self._calls[name]}"] = value
 
     def step_values(self, losses: list[torch.Tensor]) -> Values:
-        values = {f"loss {index}": Value("loss", "the loss", loss) for index, loss in enumerate(losses)}
+        values = {
+            f"loss {index}": ComparedTensor("loss", "the loss", loss) for index, loss in enumerate(losses)
+        }
         values |= {
             key: it
             for key, it in self._results.items()
@@ -108,7 +110,7 @@ class Gatherer:
         for kind, group, name, tensor in found.values():
             if _is_plain(tensor):
                 seen[like := f"{kind} {group} {tuple(tensor.shape)}"] += 1
-                state[f"{like} {seen[like]}"] = Value(kind, f"{kind} {name}", tensor)
+                state[f"{like} {seen[like]}"] = ComparedTensor(kind, f"{kind} {name}", tensor)
         return state
 
     def _on_new_module(
@@ -166,7 +168,7 @@ class Gatherer:
 
 def _gradients(state: Values) -> Values:
     return {
-        f"gradient of {key}": Value("gradient", f"the gradient of {name}", tensor.grad)
+        f"gradient of {key}": ComparedTensor("gradient", f"the gradient of {name}", tensor.grad)
         for key, (kind, name, tensor) in state.items()
         if kind == "parameter" and tensor is not None and tensor.requires_grad and tensor.is_leaf
     }

@@ -17,7 +17,7 @@ from ..lanes.search import Lanes
 from ..stores import Stores
 from .backward import UNUSED_RESULT, require_all_used, require_one_backward
 from .emitter import Emitter
-from .indexing import Spread
+from .indexing import IndexSpread
 from .runtime import join_watched, part_watched
 from .shapes import Batch, aligned, constant, summed
 
@@ -158,7 +158,7 @@ class _Rewrite:
         else:
             raise Declined("the loop scales pieces that do not form a grid")
 
-    def _update(self, update: str, target: Spread, source: Batch | Value | float) -> None:
+    def _update(self, update: str, target: IndexSpread, source: Batch | Value | float) -> None:
         if isinstance(source, Batch):
             grid = target.view.shape[: len(target.indices)]
             padding = [1] * (len(target.piece_shape) - len(source.shape))
@@ -169,7 +169,7 @@ class _Rewrite:
         else:
             self.edit.call("copy_" if isinstance(source, Value) else "fill_.Scalar", target.view, source)
 
-    def _scatter(self, group: Stores, target: Spread, source: Batch | Value | float) -> None:
+    def _scatter(self, group: Stores, target: IndexSpread, source: Batch | Value | float) -> None:
         if not target.indices:
             raise Declined("each iteration overwrites the same elements")
         values = self._values(source, target)
@@ -177,14 +177,14 @@ class _Rewrite:
             dims = group.target.varying_dims
             kept = list({place_of(piece, dims): at for at, piece in enumerate(group.target.pieces)}.values())
             if len(kept) < len(group.lanes):
-                target = Spread(target.view, [[index[at] for at in kept] for index in target.indices])  # type: ignore[index]
+                target = IndexSpread(target.view, [[index[at] for at in kept] for index in target.indices])  # type: ignore[index]
                 if isinstance(source, Batch):
                     values = self.edit.call(
                         "index_select", values, 0, constant(self.edit, kept, "int64", values.device)
                     )
         self.edit.call("index_put_", target.view, target.index_tensors(self.edit), values)
 
-    def _accumulate(self, group: Stores, target: Spread, source: Batch | Value | float) -> None:
+    def _accumulate(self, group: Stores, target: IndexSpread, source: Batch | Value | float) -> None:
         edit, values = self.edit, self._values(source, target)
         if group.update == "sub_":
             values = edit.call("neg", values)
@@ -195,7 +195,7 @@ class _Rewrite:
             values = expand(edit, values, (len(group.lanes), *values.shape))
         edit.call("add_.Tensor", target.view, summed(edit, values, 0))
 
-    def _values(self, source: Batch | Value | float, target: Spread) -> Value:
+    def _values(self, source: Batch | Value | float, target: IndexSpread) -> Value:
         """The source in the target's dtype and on its device, as `index_put_` wants it."""
         view = target.view
         if isinstance(source, Batch):

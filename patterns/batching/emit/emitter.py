@@ -29,7 +29,7 @@ from . import (
     layer_rules,  # noqa: F401 (they register rules)
     loss_rules,  # noqa: F401 (they register rules)
 )
-from .indexing import Spread, spread
+from .indexing import IndexSpread, spread
 from .rules import Arguments, functional_name, rule_for
 from .runtime import Slot, Vmapped
 from .shapes import Batch, constant, in_every_lane, move_dim, stack, summed
@@ -59,7 +59,7 @@ class Emitter:
             return Batch(constant(self.edit, list(column.items), dtype, like.device))
         return self.batches[column]
 
-    def spread(self, form: Indexed, source: Value) -> Spread:
+    def spread(self, form: Indexed, source: Value) -> IndexSpread:
         count = len(form.pieces)
         indices = {
             dim: in_every_lane(self.edit, self.operand(column, source), count)

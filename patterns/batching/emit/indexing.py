@@ -16,7 +16,7 @@ from .shapes import constant
 
 
 @dataclass
-class Spread:
+class IndexSpread:
     """A view whose first dims tell the pieces apart, and for each of those dims, every lane's index in it."""
 
     view: Value
@@ -62,7 +62,7 @@ class Spread:
         return edit.call("index.Tensor", self.view, indices)
 
 
-def spread(edit: Editor, source: Value, form: Indexed, read_indices: Mapping[int, Value]) -> Spread:
+def spread(edit: Editor, source: Value, form: Indexed, read_indices: Mapping[int, Value]) -> IndexSpread:
     """`source` is the base of the pieces, or with `form.rows`, all their bases with the lanes first."""
     first = 0 if form.rows is None else 1
     varying = form.varying_dims
@@ -89,7 +89,7 @@ def spread(edit: Editor, source: Value, form: Indexed, read_indices: Mapping[int
     # The dim of the outermost loop is the last to change.
     order = sorted(indexed, key=lambda dim: -_first_change(indexed[dim]))
     rest = [dim for dim in range(view.ndim) if dim not in indexed]
-    return Spread(permute(edit, view, order + rest), [indexed[dim] for dim in order])
+    return IndexSpread(permute(edit, view, order + rest), [indexed[dim] for dim in order])
 
 
 def _cut_many(edit: Editor, view: Value, dim: int, axes: Sequence[Axis]) -> tuple[Value, list[int]]:

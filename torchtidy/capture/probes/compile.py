@@ -5,7 +5,7 @@ from time import time_ns
 from typing import Any
 
 from torchtidy import compat
-from torchtidy.model.facts import Compilation, Facts, GraphBreak
+from torchtidy.model.facts import Compilation, Facts, SeenGraphBreak
 from torchtidy.source.places import Frame, Site, site_from
 
 
@@ -44,7 +44,7 @@ class CompileProbe:
         """Of the whole process, as warm-up may have come before the capture."""
         for cause in compat.graph_break_reasons():
             frames = (Frame(at.filename, at.lineno or 0, at.name) for at in reversed(cause.user_stack))
-            self._facts.graph_breaks.append(GraphBreak(site=Site(tuple(frames)), reason=cause.reason))
+            self._facts.graph_breaks.append(SeenGraphBreak(site=Site(tuple(frames)), reason=cause.reason))
         for metrics in compat.compilation_metrics():
             number = str(metrics.compile_id).partition("/")[0]
             if metrics.co_filename and number.isdigit():
@@ -60,8 +60,8 @@ def _function_of(metrics: Any) -> Frame:
     return Frame(metrics.co_filename, metrics.co_firstlineno, metrics.co_name)
 
 
-def _abandonment(metrics: Any) -> GraphBreak:
+def _abandonment(metrics: Any) -> SeenGraphBreak:
     function = _function_of(metrics)
     file, line = metrics.fail_user_frame_filename, metrics.fail_user_frame_lineno
     site = Site((Frame(file, line), function)) if file and line else Site((function,), exact=False)
-    return GraphBreak(site=site, reason=metrics.fail_reason or "", abandons=True)
+    return SeenGraphBreak(site=site, reason=metrics.fail_reason or "", abandons=True)

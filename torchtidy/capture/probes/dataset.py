@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from torchtidy.model.facts import Column
+from torchtidy.model.facts import DatasetColumn
 
 # All that a `__getitem__` may name besides its own data: these work on a whole batch as they do on a row.
 _CONVERSIONS = frozenset(
@@ -39,7 +39,7 @@ def owns_generator(dataset: Any) -> bool:
     return any(issubclass(type(held), _GENERATORS) for held in getattr(dataset, "__dict__", {}).values())
 
 
-def columns_of(dataset: Any) -> tuple[Column, ...]:
+def columns_of(dataset: Any) -> tuple[DatasetColumn, ...]:
     """The arrays whose rows make up a sample, or nothing if a sample takes any other work."""
     if type(dataset) is list:
         return _rows_in_list(dataset)
@@ -52,7 +52,7 @@ def columns_of(dataset: Any) -> tuple[Column, ...]:
     attributes = getattr(dataset, "__dict__", {})
     enclosed = zip(getter.__code__.co_freevars, getter.__closure__ or (), strict=True)
     outer = getter.__globals__ | {name: cell.cell_contents for name, cell in enclosed}
-    columns: list[Column] = []
+    columns: list[DatasetColumn] = []
     for used in (*_names_in(getter.__code__), *getter.__code__.co_freevars):
         if used in attributes:
             found = _columns_in(f"dataset.{used}", attributes[used])
@@ -72,7 +72,7 @@ def _names_in(code: CodeType) -> list[str]:
     return list(dict.fromkeys((*code.co_names, *nested)))
 
 
-def _columns_in(name: str, held: Any) -> list[Column] | None:
+def _columns_in(name: str, held: Any) -> list[DatasetColumn] | None:
     """The columns in one attribute: none in a mere setting, and None where it may be anything."""
     if _is_setting(held) or (type(held) is ModuleType and held in (torch, np)):
         return []
@@ -92,7 +92,7 @@ def _is_setting(held: Any) -> bool:
     return held is None or issubclass(type(held), (int, float, str, np.generic, torch.dtype))
 
 
-def _column(name: str, held: Any) -> Column | None:
+def _column(name: str, held: Any) -> DatasetColumn | None:
     pandas = sys.modules.get("pandas")
     is_array = (
         (type(held) is torch.Tensor and held.layout == torch.strided)
@@ -100,22 +100,22 @@ def _column(name: str, held: Any) -> Column | None:
         or (pandas is not None and type(held) in (pandas.DataFrame, pandas.Series))
     )
     if is_array and held.ndim:
-        return Column(name=name, shape=tuple(held.shape))
+        return DatasetColumn(name=name, shape=tuple(held.shape))
     if type(held) is list and len(held) > _MOST_COLUMNS:
         shapes = {_shape_of_row(row) for row in held[:: len(held) // _MOST_COLUMNS]}
         if len(shapes) == 1 and (shape := shapes.pop()) is not None:
-            return Column(name=name, shape=(len(held), *shape))
+            return DatasetColumn(name=name, shape=(len(held), *shape))
     return None
 
 
-def _rows_in_list(rows: list[Any]) -> tuple[Column, ...]:
+def _rows_in_list(rows: list[Any]) -> tuple[DatasetColumn, ...]:
     fields = rows[:1]
     if rows and type(rows[0]) in (tuple, list, dict):
         fields = list(rows[0].values() if type(rows[0]) is dict else rows[0])
     shapes = [_shape_of_row(field) for field in fields]
     if None in shapes:
         return ()
-    return tuple(Column(name="dataset", shape=(len(rows), *(shape or ()))) for shape in shapes)
+    return tuple(DatasetColumn(name="dataset", shape=(len(rows), *(shape or ()))) for shape in shapes)
 
 
 def _shape_of_row(row: Any) -> tuple[int, ...] | None:
