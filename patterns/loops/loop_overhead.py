@@ -18,7 +18,7 @@ from .runs import SourceLoop, source_loops
 
 _FEWEST_ITERATIONS, _FEWEST_IF_RUN_OFTEN, _OFTEN = 8, 4, 16
 _LEAST_WASTED = 0.6  # of the loop's time
-_LEAST_MATCHED = 0.7  # of its ops and their time, for a specific pattern to speak for it
+_LEAST_MATCHED = 0.6  # of its ops, for a specific pattern to speak for it
 _MOST_PYTHON_PER_OP_S = 25e-6  # more than this is work of its own, which batching the ops would not remove
 _PASSES_OF_A_SCATTER = 3
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
@@ -85,7 +85,7 @@ class LoopOverhead(GeneralRule[Overhead]):
                 continue
             if not is_recurrence(loop):
                 reported.update(loop.ops)
-                if not _is_most_of(matched.intersection(loop.ops), loop.ops, run):
+                if len(matched.intersection(loop.ops)) < _LEAST_MATCHED * len(loop.ops):
                     yield found
 
     def describe(self, found: Overhead, run: Run) -> Match:
@@ -123,10 +123,6 @@ def _is_long(loop: SourceLoop) -> bool:
     # A loop over functions that each do something else has nothing to batch.
     repeats = len(loop.ops) / len({(op.site.frames, op.name) for op in loop.ops})
     return loop.iterations >= fewest * len(loop.runs) and repeats >= _FEWEST_IF_RUN_OFTEN
-
-
-def _is_most_of(part: set[Op], ops: list[Op], run: Run) -> bool:
-    return len(part) >= _LEAST_MATCHED * len(ops) and cost_s(run, part) >= _LEAST_MATCHED * cost_s(run, ops)
 
 
 def _may_be_batched(op: Op) -> bool:

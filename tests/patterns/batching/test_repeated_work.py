@@ -6,7 +6,7 @@ import torch
 
 import torchtidy
 from tests.support.equivalence import assert_same
-from tests.support.live import matches, profiled
+from tests.support.live import GENERAL, matches, profiled
 from tests.support.loops import at_any_cost
 from tests.support.repeated_work import PROGRAMS, Program
 from tests.support.shared import shared_trace
@@ -18,7 +18,7 @@ from torchtidy.rules.settings import Settings
 
 
 def causes_of(program):
-    checked = check_patterns(profiled(program.step, steps=1).run(), Settings())
+    checked = check_patterns(profiled(program.step, steps=1).run(), Settings(ignore=GENERAL))
     assert not checked.warnings
     # The programs share one module and leave most of its weights idle.
     return [cause for cause in checked.causes() if cause.pattern.slug != "unused-gradients"]
