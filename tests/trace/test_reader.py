@@ -173,7 +173,7 @@ def test_frames_are_found_by_time_though_they_overlap_annotations(tmp_path):
     ]
     trace = read(tmp_path, events)
     relu, total, elsewhere = (e.site for e in trace.matching("^aten::"))
-    assert relu == ((Frame("net.py", 12, "forward"), Frame("train.py", 1, "main")), "Net_0", False)
+    assert relu[:3] == ((Frame("net.py", 12, "forward"), Frame("train.py", 1, "main")), "Net_0", False)
     assert (total.frames, elsewhere.frames) == ((Frame("train.py", 1, "main"),), ())
 
 

@@ -139,11 +139,7 @@ class _Lifter:
         if isinstance(function, torch.nn.Module):
             names = [name for name, _ in (*function.named_parameters(), *function.named_buffers())]
             weights = {name: self._attribute(f"{node.target}.{name}") for name in names}
-            function, args, kwargs = (
-                partial(torch.func.functional_call, function),
-                (weights, args, kwargs),
-                {},
-            )
+            function, args, kwargs = partial(_call_with, function), (weights, args, kwargs), {}
         ops, result = self._probe.ops_of(function, args, kwargs, self._mode)
         if not (ops or result is not None) or not _agrees(result, example_of(node)):
             raise NotUnderstood
@@ -298,3 +294,8 @@ def _agrees(result: Any, example: Any) -> bool:
     sizes = zip(result.shape, example.shape, strict=False)
     fixed = [(ours, theirs) for ours, theirs in sizes if isinstance(ours, int) and isinstance(theirs, int)]
     return result.ndim == example.ndim and all(ours == theirs for ours, theirs in fixed)
+
+
+def _call_with(module: torch.nn.Module, weights: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    # `functional_call` writes to the dict, and `map_aggregate` has made it immutable.
+    return torch.func.functional_call(module, dict(weights), args, kwargs)

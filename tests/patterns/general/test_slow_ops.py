@@ -117,7 +117,9 @@ def test_causes_that_recur_are_named(cause, tmp_path):
     steps = {
         "deepcopy": lambda: copy.deepcopy(model),
         "saving": lambda: torch.save(state, tmp_path / "model.pt"),
-        "validating": lambda: [torch.distributions.Bernoulli(probabilities) for _ in range(8)],
+        "validating": lambda: [
+            torch.distributions.Bernoulli(probabilities, validate_args=True) for _ in range(8)
+        ],
     }
     assert any(cause in match.message for match in matched(steps[cause], "python-hotspot"))
 
