@@ -23,6 +23,8 @@ import torchtidy
 from benchmarks.harness import interleaved, paired_saving, print_table, steady_process
 from benchmarks.hf_models import MODELS, Setup
 from torchtidy.fx.registry import passes
+from torchtidy.rules.discovery import patterns
+from torchtidy.rules.general import GeneralRule
 
 SNAPSHOTS = Path(__file__).with_suffix(".json")
 # Each release of transformers has other small masks that it builds again.
@@ -46,7 +48,12 @@ def snapshot_of(prof: Any) -> list[torchtidy.Finding]:
     failures = [warning for warning in report.warnings if "failed" in warning]
     if failures:
         raise RuntimeError(failures[0])
-    return [each for each in report.findings + report.minor if each.saving_s and each.pattern not in _TRIFLES]
+    found = (
+        each for each in report.findings + report.minor if each.saving_s and each.pattern not in _TRIFLES
+    )
+    return [
+        each for each in found if not issubclass(patterns()[each.pattern], GeneralRule)
+    ]  # they go by times
 
 
 def identity(finding: torchtidy.Finding) -> str:

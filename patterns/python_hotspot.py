@@ -20,7 +20,7 @@ from torchtidy.source.places import Frame, Site
 from torchtidy.source.statements import called_name, statement_at
 
 _LEAST_SHARE = 0.1
-_LEAST_S = 1e-3  # below this, too few samples fall on a line to tell
+_LEAST_S = 2e-3  # below this, too few samples fall on a line to tell it from what profiling adds
 _PYTHON_PER_OP_S = 25e-6  # what calling an op through modules can take, generously
 _LOADER = re.compile(r"/torch/utils/data/")
 _TORCH = re.compile(r"/torch/")

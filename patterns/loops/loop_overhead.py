@@ -27,8 +27,9 @@ _ON_MASKS = CASTS | {
     *("__and__", "__or__", "logical_and", "logical_or", "logical_not", "bitwise_not", "count_nonzero"),
 }
 # Patterns that batch a whole loop, and those that see only something that each iteration does.
-_BATCHING = ("for-loop-indexing", "per-chunk-ops", "scalar-reads", "sibling-linears")
-_OTHER_LOOPS = ("per-parameter-loop", "growing-cat", "split-cat")
+_BATCHING = ("for-loop-indexing", "per-chunk-ops", "sibling-linears")
+# These stay beside it, since their edits are safe and can be made for the user.
+_OTHER_LOOPS = ("scalar-reads", "per-parameter-loop", "growing-cat", "split-cat")
 _SYMPTOMS = ("repeated-computation", "rebuilt-constant", "hand-written-kernel", "needless-materialization")
 
 

@@ -112,13 +112,13 @@ def test_a_loop_without_ops_is_one_finding():
 
 @pytest.mark.parametrize("cause", ["deepcopy", "saving", "validating"])
 def test_causes_that_recur_are_named(cause, tmp_path):
-    model, probabilities = nn.Sequential(*(nn.Linear(2, 2) for _ in range(60))), torch.rand(600, 600)
+    model, probabilities = nn.Sequential(*(nn.Linear(2, 2) for _ in range(200))), torch.rand(600, 600)
     state = model.state_dict()
     steps = {
         "deepcopy": lambda: copy.deepcopy(model),
         "saving": lambda: torch.save(state, tmp_path / "model.pt"),
         "validating": lambda: [
-            torch.distributions.Bernoulli(probabilities, validate_args=True) for _ in range(8)
+            torch.distributions.Bernoulli(probabilities, validate_args=True) for _ in range(16)
         ],
     }
     assert any(cause in match.message for match in matched(steps[cause], "python-hotspot"))

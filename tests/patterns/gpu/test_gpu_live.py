@@ -102,6 +102,7 @@ def pretend_a100(monkeypatch):
     read_trace = kineto.read_trace
 
     def read_with_kernels(path, **options):
+        path = Path(path)
         trace = json.loads(path.read_text())
         ops = [event for event in trace["traceEvents"] if event.get("cat") == "cpu_op"]
         trace["traceEvents"] += [
