@@ -11,7 +11,7 @@ from torchtidy.graph.ops import Op, Value
 from torchtidy.graph.regions import describe, is_view, kind, readers
 from torchtidy.model.match import Match
 from torchtidy.model.run import Run
-from torchtidy.rules.general import GeneralRule, is_costly, matched_ops, op_names, recorded_graphs
+from torchtidy.rules.general import GeneralRule, is_costly, op_names, recorded_graphs
 
 from .recurrence import continues_chain, is_read, is_recurrence
 from .runs import SourceLoop, source_loops
@@ -19,6 +19,7 @@ from .runs import SourceLoop, source_loops
 _FEWEST_ITERATIONS, _FEWEST_IF_RUN_OFTEN, _OFTEN = 8, 4, 16
 _LEAST_WASTED = 0.6  # of the loop's time
 _LEAST_MATCHED = 0.6  # of its ops, for a specific pattern to speak for it
+_LEAST_SKETCHED = 0.95  # where that pattern has only a sketch, and prices only its own ops
 _MOST_PYTHON_PER_OP_S = 25e-6  # more than this is work of its own, which batching the ops would not remove
 _PASSES_OF_A_SCATTER = 3
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
@@ -77,7 +78,9 @@ class LoopOverhead(GeneralRule[Overhead]):
     explains = _BATCHING + _SYMPTOMS
 
     def find_in_run(self, run: Run) -> Iterator[Overhead]:
-        matched, reported = matched_ops(run, _BATCHING + _OTHER_LOOPS), set()
+        specific = [match for slug in _BATCHING + _OTHER_LOOPS for match in run.matches.get(slug, ())]
+        sketched = {op for match in specific if match.unreachable and not match.draft for op in match.ops}
+        matched, reported = {op for match in specific for op in match.ops} - sketched, set()
         for loop in (loop for graph in recorded_graphs(run) for loop in graph.shared(source_loops)):
             if not _is_long(loop) or loop.ops[0] in reported or not all(map(_may_be_batched, loop.ops)):
                 continue
@@ -86,7 +89,7 @@ class LoopOverhead(GeneralRule[Overhead]):
                 continue
             if not is_recurrence(loop):
                 reported.update(loop.ops)
-                if len(matched.intersection(loop.ops)) < _LEAST_MATCHED * len(loop.ops):
+                if _share(matched, loop) < _LEAST_MATCHED and _share(sketched, loop) < _LEAST_SKETCHED:
                     yield found
 
     def describe(self, found: Overhead, run: Run) -> Match:
@@ -124,6 +127,10 @@ def _is_long(loop: SourceLoop) -> bool:
     # A loop over functions that each do something else has nothing to batch.
     repeats = len(loop.ops) / len({(op.site.frames, op.name) for op in loop.ops})
     return loop.iterations >= fewest * len(loop.runs) and repeats >= _FEWEST_IF_RUN_OFTEN
+
+
+def _share(ops: set[Op], loop: SourceLoop) -> float:
+    return len(ops.intersection(loop.ops)) / len(loop.ops)
 
 
 def _may_be_batched(op: Op) -> bool:
