@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import signal
 import sys
 
 os.environ.setdefault("KINETO_LOG_LEVEL", "6")
@@ -9,6 +10,11 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import pytest
 
 from tests import simulated_gpu
+
+
+def pytest_sessionstart():
+    # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
