@@ -22,6 +22,7 @@ from torchtidy.source.statements import called_name, statement_at
 _LEAST_SHARE = 0.1
 _LEAST_S = 2e-3  # below this, too few samples fall on a line to tell it from what profiling adds
 _PYTHON_PER_OP_S = 25e-6  # what calling an op through modules can take, generously
+_EVENTS_LOOKED_AT = 16
 _LOADER = re.compile(r"/torch/utils/data/")
 _TORCH = re.compile(r"/torch/")
 _LIBRARY = re.compile(r"-packages/(numpy|scipy|pandas|PIL)/")
@@ -115,12 +116,10 @@ class PythonHotspot(GeneralRule[Hotspot]):
         if run.is_traced_while_recording:
             raise Skip("needs steps that the recorder did not slow: profile a loop of 12 steps")
         with_ops = {frame[:2] for site in {op.site for op in graph.ops} for frame in site.frames}
-        claimed = {
-            match.site.statement[:2]
-            for matches in run.matches.values()
-            for match in matches
-            if match.site and match.site.statement
-        }
+        matches = [match for found in run.matches.values() for match in found]
+        sites = {match.site for match in matches} | {op.site for match in matches for op in match.ops}
+        sites |= {run.site_of(event) for match in matches for event in match.events[:_EVENTS_LOOKED_AT]}
+        claimed = {site.statement[:2] for site in sites if site and site.statement}
         spots: dict[object, Hotspot] = {}
         for site, cost in sorted(run.shared(site_costs).items(), key=lambda item: -item[1].time_s):
             if not (shown := shown_frames(site)):

@@ -1,13 +1,13 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from torchtidy.costs.op_sizes import cost_s, saved_by_shrinking
 from torchtidy.graph.families import CASTS, MATMULS, POINTWISE, RESHAPES, SLICES, TRANSPOSES, dim_of
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.graph.regions import describe, in_order, kind, operand, readers
-from torchtidy.model.match import Match
+from torchtidy.model.match import Match, Skip
 from torchtidy.model.run import Run
 from torchtidy.rules import Trial
 from torchtidy.rules.general import GeneralRule, is_costly
@@ -68,6 +68,11 @@ class UnusedResults(GeneralRule[Sliver]):
     slug = "unused-results"
     title = "A result that is mostly thrown away"
     safety = "close"
+
+    def find_in_run(self, run: Run) -> Iterable[Sliver]:
+        if run.is_cut_off:
+            raise Skip("needs a whole step, and the recorded one was cut off")
+        return super().find_in_run(run)
 
     def find(self, graph: Graph) -> Iterator[Sliver]:
         for op in graph.named(*_PRODUCTS, *_SORTS):

@@ -19,7 +19,7 @@ from torchtidy.graph.gradients import (
 from torchtidy.graph.ops import Graph, Op, Value
 from torchtidy.measure.trial import Trial
 from torchtidy.model.facts import Facts
-from torchtidy.model.match import Match
+from torchtidy.model.match import Match, Skip
 from torchtidy.model.run import Run
 from torchtidy.rules.general import is_costly
 from torchtidy.rules.pattern import Pattern
@@ -81,6 +81,8 @@ class UnusedGradients(Pattern):
 
     def check(self, run: Run) -> Iterator[Match]:
         graph = run.dataflow()
+        if run.is_cut_off:
+            raise Skip("needs a whole step, and the recorded one was cut off")
         if run.facts is not None:
             trained = {p.object_id for optimizer in run.facts.optimizers for p in optimizer.parameters}
             trained |= parameter_ids(graph, (op for op in graph.ops if op.phase == "optimizer"))

@@ -17,7 +17,8 @@ WORKLOADS = [
 
 
 @pytest.mark.parametrize("workload", WORKLOADS)
-def test_no_kernel_is_lost_and_nothing_fails(workload):
+def test_no_kernel_is_lost_and_nothing_fails(workload, monkeypatch):
+    monkeypatch.setenv("TORCHTIDY_CAPTURE_MIB", "1024")  # one has 36,000 kernels in a step
     step = workload.build(False, "cuda")
     prof = profiled(step)
     report = prof.report(budget_s=0.5)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchtidy import compat
+from torchtidy.capture.tensor_notes import is_leaf
 from torchtidy.model.memory import Held, Kind
 
 _MOST_TENSORS, _MOST_NODES = 200_000, 300_000
@@ -20,14 +21,15 @@ class Census:
         with compat.without_torch_function():
             tensors = [each for each in found if issubclass(type(each), torch.Tensor)]
             tensors = [each for each in tensors[:_MOST_TENSORS] if not compat.is_fake(each)]
-            leaves = [each for each in tensors if each.requires_grad and each.is_leaf]
-            self.roots = [(each.grad_fn, each.dim()) for each in tensors if each.grad_fn is not None]
+            made_by = [(each, _grad_fn(each)) for each in tensors]
+            leaves = [each for each in tensors if each.requires_grad and is_leaf(each)]
+            self.roots = [(node, each.dim()) for each, node in made_by if node is not None]
             self.nodes = reachable(node for node, _ in self.roots)
             self._add((each for each in tensors if issubclass(type(each), torch.nn.Parameter)), "parameters")
             self._add((each.grad for each in leaves), "gradients")
             self._add(_optimizer_state(found), "optimizer state")
             self._add((each for node in self.nodes for each in compat.saved_by(node)), "activations")
-            self._add((each for each in tensors if each.grad_fn is None), "other")
+            self._add((each for each, node in made_by if node is None), "other")
             self._add(tensors, "activations")
 
     @property
@@ -75,3 +77,10 @@ def _optimizer_state(found: Sequence[Any]) -> Iterator[torch.Tensor]:
         for entry in state.values() if isinstance(state, dict) else ():
             values = entry.values() if isinstance(entry, dict) else ()
             yield from (value for value in values if isinstance(value, torch.Tensor))
+
+
+def _grad_fn(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a piece of a split whose base has changed, as FSDP keeps them
+        return None

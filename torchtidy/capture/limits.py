@@ -7,7 +7,7 @@ from torchtidy.errors import TorchtidyError
 VARIABLE = "TORCHTIDY_CAPTURE_MIB"
 _DEFAULT_MIB = 512
 # The profiler takes most of this as it stops, when it is too late to look, so events are counted instead.
-_BYTES_PER_EVENT = 5200
+_BYTES_PER_EVENT = 4800
 MARK_WEIGHT = 0.6  # a line's mark has no shapes
 EVENTS_PER_AUTOGRAD_NODE = 7
 DEVICE_FACTOR = 1.5  # for the launches and kernels that come with an op

@@ -97,7 +97,7 @@ class TensorNotes:
     def _trained(self) -> dict[int, torch.Tensor]:
         owned = (each for root in self._roots.values() for _, each in torch.nn.Module.named_parameters(root))
         return {
-            id(each): each for each in (*self._parameters, *self._leaves.values(), *owned) if _is_leaf(each)
+            id(each): each for each in (*self._parameters, *self._leaves.values(), *owned) if is_leaf(each)
         }
 
     def _note(self, tensor: torch.Tensor, *, name: str = "", is_buffer: bool = False) -> None:
@@ -116,10 +116,10 @@ class TensorNotes:
 
 
 def _is_trained(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and _is_leaf(tensor))
+    return isinstance(tensor, torch.nn.Parameter) or (tensor.requires_grad and is_leaf(tensor))
 
 
-def _is_leaf(tensor: torch.Tensor) -> bool:
+def is_leaf(tensor: torch.Tensor) -> bool:
     try:
         return tensor.is_leaf
     except RuntimeError:  # a piece of a split whose base has changed since, as FSDP leaves them

@@ -41,6 +41,7 @@ class Run:
     worker_stacks: dict[tuple[Frame, ...], float] = field(
         default_factory=dict
     )  # seconds, in loaders' workers
+    is_cut_off: bool = False  # the graph is only the start of a step, so it cannot show what is never used
     is_traced_while_recording: bool = False  # as a short loop is, whose Python the recorder slows
     incomplete: str | None = None  # why patterns cannot check all that they should
     loop: Loop | None = None

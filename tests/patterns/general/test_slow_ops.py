@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from tests.support.general import found, matched, run_trial, text_at
+from tests.support.live import profiled
 from torchtidy.capture.contents import contents_of
 from torchtidy.capture.probes import gather
 from torchtidy.patterns.slow_ops import changes
@@ -165,3 +166,17 @@ def test_weight_gradients_on_the_way_to_an_input(clears):
         return attacked.grad.sign()
 
     assert len(matched(step, "unused-gradients")) == clears
+
+
+def test_a_step_that_was_cut_off_shows_nothing_as_unused(monkeypatch):
+    monkeypatch.setenv("TORCHTIDY_CAPTURE_MIB", "2")
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+
+    def step():
+        hidden = model(x)
+        first = hidden[0].sum()
+        sum(x[0, 0].exp() for _ in range(300))
+        (first + hidden.sum()).backward()
+
+    report = profiled(step).report(benchmark=False)
+    assert {"unused-gradients", "unused-results"} <= {each.pattern for each in report.skipped}
