@@ -109,7 +109,7 @@ def random_loop(choose):
             f"rows = []\nfor {header}:\n    y = {piece}\n    rows.append(y)\nout = torch.stack(rows)",
             f"out = 0\nfor {header}:\n    out = out + {piece}.mean() / 9",
             f"out = sum({piece}.mean() for {header}) / 9",
-            f"out = h.mean({dim})\nfor {header}:\n    out = (out + {piece}).sin()",
+            f"out = {source}.mean({dim})\nfor {header}:\n    out = (out + {piece}).sin()",
         ]
     )
     return f"h = x.transpose(0, 1).sin()\ncount = {source}.size({dim})\n{ending}", LOOP

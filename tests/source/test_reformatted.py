@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.live import profiled
+from tests.support.live import GENERAL, profiled
 from torchtidy.rules.causes import check_patterns
 from torchtidy.rules.settings import Settings
 from torchtidy.source.statements import statement_of
@@ -18,7 +18,7 @@ from torchtidy.source.statements import statement_of
 WORKLOADS = Path(__file__).resolve().parents[2] / "benchmarks" / "workloads"
 COMMENT = "  # x.item(), torch.tensor(y).float(), empty, for i in np.arange(3): closure()\n"
 # Whether these are found depends on how long things took.
-TIMED = ["sync-dataloader", "python-hotspot", "slow-op", "loop-overhead"]
+TIMED = {"sync-dataloader", *GENERAL}
 PROGRAM = """
 import numpy as np
 import torch
