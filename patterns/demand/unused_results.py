@@ -67,7 +67,7 @@ class UnusedResults(GeneralRule[Sliver]):
 
     slug = "unused-results"
     title = "A result that is mostly thrown away"
-    safety = "close"
+    safety = "changes-training"  # a smaller product takes another kernel, and nothing checks the rest
 
     def find_in_run(self, run: Run) -> Iterable[Sliver]:
         if run.is_cut_off:
@@ -110,7 +110,7 @@ class UnusedResults(GeneralRule[Sliver]):
         if op.name in _SORTS:
             largest = bool(op.args["descending"]) == _is_at_start(cut)
             match.fix = f"values, indices = x.topk(k, dim={op.args['dim']}, largest={largest})"
-            match.safety = "changes-training" if op.outputs[-1].users else "exact"
+            match.safety = "changes-training" if op.outputs[-1].users or op.backward else "exact"
         elif cut.name in _DIAGONALS and op.name in MATMULS:
             match.fix = "diagonal = (a * b.mT).sum(-1)  # for the diagonal of a @ b"
         return match

@@ -49,7 +49,7 @@ class WorkOnCopies(GeneralRule[OnCopies]):
 
     slug = "work-on-copies"
     title = "Work on copies"
-    safety = "close"
+    safety = "changes-training"  # gradients are summed over the copies in another order
     explains = ("for-loop-indexing",)
 
     def find(self, graph: Graph) -> Iterator[OnCopies]:
@@ -68,7 +68,6 @@ class WorkOnCopies(GeneralRule[OnCopies]):
         work.sort(key=lambda op: -saving[op])
         first, heaviest = next(iter(saving)), work[0]
         on_views = all(map(is_view, work))
-        normalises = any(op.name == "batch_norm" and op.args["training"] for op in work)
         return Match(
             message=f"Ops ({op_names(work, 3)}) work on tensors such as "
             f"a {describe(heaviest.output)} one that holds each value {found.factor[heaviest]:,} times.",
@@ -77,7 +76,6 @@ class WorkOnCopies(GeneralRule[OnCopies]):
             else "# Run these ops on the distinct values alone, and repeat or broadcast their result.",
             ops=list(saving),
             site=first.site if on_views else heaviest.site,
-            safety="changes-training" if normalises else None,
             modelled_s=sum(saving[op] for op in (saving if on_views else work)),
             basis="the same ops and their backward, on one copy",
         )

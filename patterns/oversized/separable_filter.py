@@ -42,7 +42,7 @@ class SeparableFilter(GeneralRule[Op]):
 
     slug = "separable-filter"
     title = "A 2-D filter that is separable"
-    safety = "close"
+    safety = "changes-training"  # a long sum in another order
 
     def find(self, graph: Graph) -> Iterator[Op]:
         for op in graph.named("conv2d"):

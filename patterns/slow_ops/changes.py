@@ -77,8 +77,6 @@ class Denormals(Remedy):
 
 
 class TooManyThreads(Remedy):
-    safety = "close"  # sums are split among the threads
-
     @classmethod
     def find(cls, run: Run) -> Iterator[Remedy]:
         on_cpu = (op for op in _working(run) if op.output.device == "cpu" and not op.random)
@@ -119,8 +117,6 @@ class TooManyThreads(Remedy):
 
 
 class SparseCoo(Remedy):
-    safety = "close"
-
     @classmethod
     def find(cls, run: Run) -> Iterator[Remedy]:
         products = run.dataflow().named(*MATMULS, "mv", "_sparse_mm")
