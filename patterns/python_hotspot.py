@@ -138,7 +138,7 @@ class PythonHotspot(GeneralRule[Hotspot]):
             spot.stacks.append(site)
             if cause is not None:
                 spot.time_s += cost.time_s
-            elif not _is_in(_TORCH, site.frames[:depth]):
+            elif _is_own_work(site, depth, with_ops):
                 spot.time_s += cost.python_s
         least_s = max(_LEAST_SHARE * run.step_time_s, _LEAST_S)
         for spot in spots.values():
@@ -161,6 +161,16 @@ class PythonHotspot(GeneralRule[Hotspot]):
             bound_s=found.time_s,
             basis="all of that time, from samples of the stack",
         )
+
+
+def _is_own_work(site: Site, depth: int, with_ops: set[tuple[str, int]]) -> bool:
+    """Not the freeing of tensors and graphs, which shows at lines that call ops and where a step ends."""
+    line, beneath = site.frames[depth], site.frames[:depth]
+    if _is_in(_TORCH, beneath):
+        return False
+    statement = statement_at(line)
+    ends_a_step = statement is not None and any(not call.args for call in statement.calls("step"))
+    return _is_in(_LIBRARY, beneath) or not (line[:2] in with_ops or ends_a_step)
 
 
 def _ops_beneath(spot: Hotspot, run: Run) -> float:
