@@ -1,3 +1,4 @@
+import ast
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -14,11 +15,12 @@ from torchtidy.model.run import Run
 from torchtidy.rules import Rule
 from torchtidy.rules.negligible import is_negligible
 from torchtidy.source.edits import Edit
+from torchtidy.source.statements import statement_of
 from torchtidy.trace.intervals import Intervals
 
 from ..advice import sketch
 from .edits import read_once
-from .element_reads import ElementReads, element_reads
+from .element_reads import ElementReads, Read, element_reads
 
 _FEWEST_IN_TRACE = 32  # per step
 _LONGEST_GAP_NS = 20_000
@@ -96,11 +98,21 @@ def _fix(group: ElementReads, graph: Graph) -> str:
     first = group.reads[:8]
     known = Names(graph, group.ops, first[0].op.site)
     names = dict.fromkeys(known.tensor(source) or "tensor" for source in group.sources[:4])
+    if "tensor" in names and len(indexed := _indexed_names(first[0])) == len(group.sources):
+        names = indexed
     lines = ["# Convert once, before the loop, which then reads Python numbers and needs no .item():"]
     lines += [f"{variable_stem(name) or 'values'}_list = {name}.tolist()" for name in names]
     if steps := dict.fromkeys(f"`{step.name}`" for read in first for step in reversed(read.steps)):
         lines.append(f"# Better still, apply {', '.join(steps)} to whole tensors, and convert the result.")
     return "\n".join(lines)
+
+
+def _indexed_names(read: Read) -> dict[str, None]:
+    """In `min(a[i], b[j])`, no op tells which tensor is which, but the advice is the same for both."""
+    statement = statement_of(read.picks[0].site) if read.picks else None
+    subscripts = [node for node in (statement.nodes if statement else ()) if isinstance(node, ast.Subscript)]
+    bases = (node.value for node in subscripts if isinstance(node.ctx, ast.Load))
+    return dict.fromkeys(base.id for base in bases if isinstance(base, ast.Name))
 
 
 def _in_trace(run: Run) -> Iterator[Match]:
